@@ -1,0 +1,111 @@
+"""Components by name or by import path, with their arguments checked against their signatures."""
+
+import inspect
+import sys
+from collections.abc import Callable, Collection, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Generic, TypeVar, get_type_hints
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from gan_ddp.errors import UserError, suggest
+
+T = TypeVar("T")
+
+
+def is_import_path(name: str) -> bool:
+    """Whether a name has the form `package.module:attribute`."""
+    module, colon, attribute = name.partition(":")
+    return bool(colon) and all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")])
+
+
+def import_object(path: str) -> Any:
+    """Follow `package.module:attribute`. Modules in the working folder are found, however the process began."""
+    module_name, _, attribute = path.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found = import_module(module_name)
+    except ImportError as error:
+        raise UserError(f"Cannot import '{path}': {error}. Install it, or put its folder on PYTHONPATH.") from error
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            public = [name for name in dir(found) if not name.startswith("_")]
+            raise UserError(f"Cannot import '{path}': there is no '{part}'. {suggest(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def check_arguments(
+    factory: Callable[..., Any], args: Mapping[str, Any], key: str, supplied: Collection[str] = ()
+) -> dict[str, Any]:
+    """Validate what the user wrote under `key` against a factory's signature. We pass `supplied` ourselves."""
+    parameters = inspect.signature(factory).parameters.values()
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    settable = {name: parameter for name, parameter in named.items() if name not in supplied}
+    takes_anything = any(p.kind is p.VAR_KEYWORD for p in parameters) and not _inherits_module_init(factory)
+    for name in args:
+        if name in supplied:
+            raise UserError(f"'{key}.{name}' follows from the rest of the configuration. Remove it.")
+        if name not in settable and not takes_anything:
+            raise UserError(f"Unknown key '{key}.{name}'. {suggest(name, settable)}")
+    for name, parameter in settable.items():
+        if parameter.default is parameter.empty and name not in args:
+            raise UserError(f"'{key}.{name}' has no default. Give it a value.")
+    hints = _type_hints(factory)
+    return {name: _validate(value, hints.get(name, Any), f"{key}.{name}") for name, value in args.items()}
+
+
+def _inherits_module_init(factory: Callable[..., Any]) -> bool:
+    # nn.Module.__init__ declares **kwargs only to reject them.
+    return inspect.isclass(factory) and factory.__init__.__qualname__ == "Module.__init__"
+
+
+def _type_hints(factory: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_type_hints(factory.__init__ if inspect.isclass(factory) else factory, include_extras=True)
+    except (NameError, TypeError):  # Annotations that exist only for a type checker.
+        return {}
+
+
+def _validate(value: Any, hint: Any, key: str) -> Any:
+    try:
+        adapter = TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
+    except PydanticUserError:  # Data classes and models bring their own settings.
+        adapter = TypeAdapter(hint)
+    try:
+        checked = adapter.validate_python(value)
+    except ValidationError as error:
+        raise UserError(f"'{key}' is {value!r}: {error.errors()[0]['msg']}.") from None
+    if isinstance(value, bool) and not isinstance(checked, bool):
+        raise UserError(f"'{key}' is {value!r}: Input should be a number.")
+    return checked
+
+
+class Registry(Generic[T]):
+    """The built-in components of one kind. Any other is reached by its import path."""
+
+    def __init__(self, kind: str, entries: Mapping[str, Callable[..., T]]) -> None:
+        self.kind = kind
+        self._entries = dict(entries)
+
+    def names(self) -> list[str]:
+        return list(self._entries)
+
+    def find(self, name: str) -> Callable[..., T]:
+        if name in self._entries:
+            return self._entries[name]
+        if not is_import_path(name):
+            raise UserError(f"Unknown {self.kind} '{name}'. {suggest(name, self._entries)}")
+        found = import_object(name)
+        if not callable(found):
+            raise UserError(f"The {self.kind} '{name}' must be a class or a function.")
+        return found
+
+    def build(self, name: str, args: Mapping[str, Any], key: str, **context: Any) -> T:
+        """Call a factory with the user's `args`, and with those items of `context` that it has parameters for."""
+        factory = self.find(name)
+        parameters = inspect.signature(factory).parameters
+        wanted = {item: value for item, value in context.items() if item in parameters}
+        return factory(**wanted, **check_arguments(factory, args, key, wanted))

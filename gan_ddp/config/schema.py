@@ -1,0 +1,157 @@
+"""Every configuration key, with its type, range and default. `docs/configuration.md` says what they mean."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+Count = Annotated[int, Field(strict=True, ge=0)]
+PositiveCount = Annotated[int, Field(strict=True, gt=0)]
+Positive = Annotated[float, Field(strict=True, gt=0)]
+NonNegative = Annotated[float, Field(strict=True, ge=0)]
+Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Component(Section):
+    """A name with its arguments beside it. They are checked against the named class when it is built."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class RunConfig(Section):
+    dir: Annotated[str, Field(min_length=1)] = "runs/default"
+    seed: Count = 0
+    init_from: str | None = None
+    freeze_d_layers: Count = 0
+    trust_code: bool = False
+
+
+class DataConfig(Section):
+    source: Annotated[str, Field(min_length=1)] = "builtin:fashion"
+    resolution: PositiveCount = 32
+    channels: Literal[1, 3] | None = None  # None: as the source has them.
+    conditional: bool = False
+    fit: Literal["crop", "pad"] = "crop"
+    flip: bool = False
+    cache: bool = True
+    cache_dir: str | None = None
+    args: dict[str, Any] = {}
+
+
+class ModelConfig(Section):
+    name: str = "dcgan"
+    args: dict[str, Any] = {}
+
+
+class RegularizerConfig(Component):
+    every: PositiveCount = 1
+
+
+class LossConfig(Component):
+    name: str = "non_saturating"
+    regularizers: dict[str, RegularizerConfig] = {}
+
+    @field_validator("regularizers", mode="before")
+    @classmethod
+    def _name_after_keys(cls, entries: Any) -> Any:
+        """An entry is named after its key unless it says otherwise, and null removes it."""
+        if not isinstance(entries, dict):
+            return {} if entries is None else entries
+        return {
+            key: {"name": key, **entry} if isinstance(entry, dict) else entry
+            for key, entry in entries.items()
+            if entry is not None
+        }
+
+
+class AugmentConfig(Component):
+    name: str = "none"
+
+
+class EmaConfig(Section):
+    half_life_images: NonNegative = 10_000
+    final_half_life_images: NonNegative | None = None
+    rampup: Positive | None = 0.05
+
+
+class OptimizerConfig(Component):
+    name: str = "adam"
+    lr: NonNegative = 2e-4
+    final_beta2: Annotated[float, Field(ge=0, lt=1)] | None = None
+
+
+class OptimConfig(Section):
+    generator: OptimizerConfig = OptimizerConfig()
+    discriminator: OptimizerConfig = OptimizerConfig()
+
+
+class ScheduleConfig(Component):
+    name: str = "constant"
+    warmup_steps: Count = 0
+
+
+class TrainConfig(Section):
+    steps: PositiveCount = 10_000
+    batch_size: PositiveCount = 64
+    micro_batch_size: PositiveCount | None = None
+    d_steps: PositiveCount = 1
+    reuse_fakes: bool = True
+    burn_in: Annotated[float, Field(gt=0, le=1)] = 1.0
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: PositiveCount | None = None
+    tf32: bool = True
+    deterministic: bool = False
+    compile: bool = False
+    sync_batchnorm: bool = False
+    timeout_seconds: Positive = 300
+    max_skipped_steps: PositiveCount = 50
+    profile: bool = False
+
+
+class StrategyConfig(Component):
+    name: str = "ddp"
+
+
+class CheckpointConfig(Section):
+    every: PositiveCount = 1000
+    keep: PositiveCount = 3
+
+
+class LogConfig(Section):
+    every: PositiveCount = 50
+    sample_every: PositiveCount = 500
+
+
+class EvalConfig(Section):
+    every: Count = 1000
+    features: str = "pixels"
+    weights: str | None = None
+    samples: Annotated[int, Field(strict=True, ge=2)] = 1024
+    batch_size: PositiveCount = 64
+    metric: str | None = None
+    patience: PositiveCount | None = None
+
+
+class Config(Section):
+    run: RunConfig = RunConfig()
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    loss: LossConfig = LossConfig()
+    augment: AugmentConfig = AugmentConfig()
+    ema: EmaConfig = EmaConfig()
+    optim: OptimConfig = OptimConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    train: TrainConfig = TrainConfig()
+    strategy: StrategyConfig = StrategyConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+    eval: EvalConfig = EvalConfig()

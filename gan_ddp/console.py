@@ -1,0 +1,90 @@
+"""Messages and progress for people. They go to standard error, and only rank 0 speaks."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from lightning_utilities.core.rank_zero import rank_zero_only
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+rank_zero_only.rank = int(os.environ.get("RANK", "0"))  # type: ignore[attr-defined]
+
+_console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+_SECONDS_BETWEEN_PLAIN_LINES = 10.0
+
+
+def set_rank(rank: int) -> None:
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]
+
+
+@rank_zero_only
+def say(message: str) -> None:
+    _console.print(message)
+
+
+@rank_zero_only
+def warn(message: str) -> None:
+    _console.print(f"warning: {message}", style="yellow")
+
+
+def report_error(message: str) -> None:
+    _console.print(f"error: {message}", style="red")
+
+
+class Task:
+    """One row of the progress display; where there is no terminal, a plain line now and then."""
+
+    def __init__(self, description: str, total: int, done: int, bars: Progress | None) -> None:
+        self._description, self._total, self._bars = description, total, bars
+        self._done = self._done_at_start = done
+        self._started = self._printed = time.monotonic()
+        if bars is not None:
+            self._row = bars.add_task(description, total=total, completed=done, note="")
+
+    def advance(self, amount: int = 1, note: str | None = None) -> None:
+        """Count work as done. A note replaces the text beside the bar, and always earns a plain line."""
+        self._done += amount
+        if self._bars is not None:
+            self._bars.advance(self._row, amount)
+            if note is not None:
+                self._bars.update(self._row, note=note)
+        elif note is not None or time.monotonic() - self._printed > _SECONDS_BETWEEN_PLAIN_LINES:
+            self._printed = time.monotonic()
+            pace = (self._printed - self._started) / max(self._done - self._done_at_start, 1)
+            left = timedelta(seconds=round(pace * max(self._total - self._done, 0)))
+            say("  ".join(filter(None, [f"{self._description} {self._done}/{self._total}", note, f"{left} left"])))
+
+    def remove(self) -> None:
+        if self._bars is not None:
+            self._bars.remove_task(self._row)
+
+
+_shared_bars = Progress(
+    TextColumn("{task.description}", markup=False),
+    BarColumn(bar_width=None),
+    MofNCompleteColumn(),
+    TextColumn("{task.fields[note]}", markup=False),
+    TimeRemainingColumn(),
+    console=_console,
+    refresh_per_second=4,
+    redirect_stdout=False,
+)
+
+
+@contextmanager
+def progress(description: str, total: int, done: int = 0) -> Iterator[Task]:
+    """Show progress while the block runs. Blocks may nest."""
+    drawn = _console.is_terminal and rank_zero_only.rank == 0  # type: ignore[attr-defined]
+    outermost = drawn and not _shared_bars.tasks
+    task = Task(description, total, done, _shared_bars if drawn else None)
+    if outermost:
+        _shared_bars.start()
+    try:
+        yield task
+    finally:
+        if outermost:
+            _shared_bars.stop()
+        task.remove()

@@ -1,0 +1,49 @@
+"""Randomness as a function of position: the same numbers on any number of ranks, and after any restart."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+
+def derive_seed(*position: int | str) -> int:
+    """A 63-bit seed that depends on nothing but `position`."""
+    return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=8).digest()) >> 1
+
+
+class Draws:
+    """Random numbers for some rows of a global batch.
+
+    Each call draws for the whole batch and keeps its own rows, so a sample gets the same numbers wherever it lands.
+    Results have one row a sample, followed by `shape`.
+    """
+
+    def __init__(
+        self,
+        position: tuple[int | str, ...],
+        batch_size: int,
+        rows: slice = slice(None),
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self._position, self._batch_size, self._rows = position, batch_size, rows
+        self._device, self._dtype = torch.device(device), dtype
+        self._generator = torch.Generator(self._device if self._device.type == "cuda" else "cpu")
+        self._generator.manual_seed(derive_seed(*position))
+
+    def fork(self, name: str) -> "Draws":
+        """An independent stream. Forks of one name repeat each other."""
+        return Draws((*self._position, name), self._batch_size, self._rows, self._device, self._dtype)
+
+    def normal(self, *shape: int) -> Tensor:
+        whole = torch.randn(self._batch_size, *shape, generator=self._generator, device=self._generator.device)
+        return whole[self._rows].to(self._device, self._dtype)
+
+    def uniform(self, *shape: int) -> Tensor:
+        whole = torch.rand(self._batch_size, *shape, generator=self._generator, device=self._generator.device)
+        return whole[self._rows].to(self._device, self._dtype)
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        size = (self._batch_size, *shape)
+        whole = torch.randint(high, size, generator=self._generator, device=self._generator.device)
+        return whole[self._rows].to(self._device)

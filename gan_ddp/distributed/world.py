@@ -1,0 +1,92 @@
+"""Joining the other ranks: NCCL with one GPU a rank where there is CUDA, gloo on the CPU."""
+
+import itertools
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+
+import torch
+import torch.distributed as dist
+
+from gan_ddp import console
+from gan_ddp.distributed.group import Group
+from gan_ddp.errors import TrainingError, UserError
+
+# Ranks import torch at their own pace, so a short collective timeout must not apply to the first meeting.
+_LEAST_JOIN_TIMEOUT = timedelta(seconds=120)
+_LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by|Timed out waiting|NCCL.*(timeout|remote)", re.I)
+_joins = itertools.count()
+
+
+@contextmanager
+def join_world(device: str = "auto", timeout_seconds: float = 300) -> Iterator[Group]:
+    """The group of all ranks: those of the launcher, or this process alone. An existing process group is kept."""
+    local_rank, local_size = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    chosen = _choose_device(device, local_rank, local_size)
+    backend = "nccl" if chosen.type == "cuda" else "gloo"
+    timeout = timedelta(seconds=timeout_seconds)
+    ours = not dist.is_initialized()
+    if ours:
+        _start_process_group(backend, max(timeout, _LEAST_JOIN_TIMEOUT))
+    console.set_rank(dist.get_rank())
+    try:
+        tensors = dist.new_group(timeout=timeout, backend=backend)
+        control = dist.new_group(timeout=timeout, backend="gloo")
+        yield Group(dist.get_rank(), dist.get_world_size(), local_rank, local_size, chosen, timeout, tensors, control)
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or _LOST_PEER.search(str(error)):
+            raise TrainingError(
+                f"Rank {dist.get_rank()} lost contact with another rank, which died or did not answer within "
+                f"{timeout_seconds:g} s (train.timeout_seconds). Launch the same command again to resume."
+            ) from error
+        raise
+    finally:
+        if ours:
+            dist.destroy_process_group()
+
+
+def _choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if local_size > (gpus := torch.cuda.device_count()):
+        raise UserError(
+            f"This node has {gpus} GPU(s) for {local_size} rank(s), and each rank needs its own. "
+            "Lower --nproc-per-node, or set train.device=cpu."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _start_process_group(backend: str, timeout: timedelta) -> None:
+    store: dist.Store
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        # The agent's store outlives its workers, and addresses left by the last attempt would break this one.
+        store = dist.PrefixStore(f"gan_ddp/{_attempt(store, size)}/{next(_joins)}", store)
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            _exit_with_launcher()
+    else:
+        store, rank, size = dist.HashStore(), 0, 1
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _attempt(store: dist.Store, size: int) -> str:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
+
+@cache
+def _exit_with_launcher() -> None:
+    """Workers outlive a killed torchrun, and would keep the run folder locked."""
+    launcher = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="launcher-watch", daemon=True).start()

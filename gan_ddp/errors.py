@@ -1,0 +1,28 @@
+"""The two ways a command fails on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A mistake in the input. The message names the cause and the mend; the exit status is 2."""
+
+
+class TrainingError(RuntimeError):
+    """A run cannot go on, through no mistake in the input; the exit status is 1."""
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or all of them when none is close."""
+    ordered = sorted(choices)
+    if close := get_close_matches(wrong.lower(), ordered, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(ordered)}." if ordered else "There is nothing to choose from."
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    """Refuse to go on without an optional dependency, naming the extra that brings it."""
+    from lightning_utilities.core.imports import RequirementCache
+
+    if not RequirementCache(module=module):
+        raise UserError(f"{purpose} needs the '{extra}' extra. In the gan_ddp checkout, run: pip install '.[{extra}]'")

@@ -1,0 +1,1 @@
+"""Putting a trained generator to use."""

@@ -1,0 +1,1 @@
+"""The two operations, adversarial losses, regularisers and augmentation."""

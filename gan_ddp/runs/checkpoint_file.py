@@ -1,0 +1,83 @@
+"""One checkpoint file: written atomically, read without running its code."""
+
+import os
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from gan_ddp.errors import UserError
+
+FORMAT_VERSION = 1
+PARTIAL_SUFFIX = ".partial"
+
+
+class DamagedCheckpoint(UserError):
+    """The file is cut short or its bytes have changed."""
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that is seen whole or not at all, even after a power cut."""
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    with atomic_write(path) as file:
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **state}, file)
+        except RuntimeError as error:
+            # torch.save hides a full disk behind a message about stream positions.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    with file:
+        try:
+            # torch.load does not look at the archive's checksums.
+            if (member := zipfile.ZipFile(file).testzip()) is not None:
+                raise zipfile.BadZipFile(f"wrong checksum in {member}")
+            file.seek(0)
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise UserError(f"{path} holds more than tensors and plain values, so it was not loaded.") from error
+        except MemoryError:
+            raise
+        except Exception as error:  # Damaged bytes surface as almost any exception.
+            raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({error}).") from error
+    if not isinstance(state, dict) or not isinstance(state.get("format_version"), int):
+        raise UserError(f"{path} is not a gan_ddp checkpoint: it has no format_version.")
+    if state["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format_version {state['format_version']}, and this gan_ddp reads up to {FORMAT_VERSION}. "
+            "Upgrade gan_ddp."
+        )
+    return state
+
+
+def list_checkpoints(run_dir: Path) -> list[Path]:
+    """A run's numbered checkpoints, oldest first."""
+    found = [path for path in (run_dir / "checkpoints").glob("step-*.pt") if path.stem[5:].isdigit()]
+    return sorted(found, key=lambda path: int(path.stem[5:]))

@@ -1,0 +1,1 @@
+"""How an update happens: where gradients go and where the optimizer lives."""

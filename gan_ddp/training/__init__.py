@@ -1,0 +1,1 @@
+"""From a configuration to objects, and the loop that drives them."""
