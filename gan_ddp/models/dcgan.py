@@ -1,0 +1,78 @@
+"""DCGAN (Radford et al., arXiv:1511.06434).
+
+With labels, G gets a one-hot class beside its latent, and D has one output for each class, of which the label's counts.
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gan_ddp.config.schema import PositiveCount
+
+
+def build(
+    resolution: int, channels: int, num_classes: int, width: PositiveCount = 64, latent_dim: PositiveCount = 100
+) -> tuple[nn.Module, nn.Module]:
+    """Strided 4x4 convolutions with batch norm."""
+    # One entry a size, from half the resolution down to 4x4.
+    widths = [width * min(2**level, 8) for level in range(resolution.bit_length() - 3)]
+    nets = Generator(latent_dim, widths[::-1], channels, num_classes), Discriminator(widths, channels, num_classes)
+    for net in nets:
+        net.apply(_initialise)
+    return nets
+
+
+class Generator(nn.Module):
+    def __init__(self, latent_dim: int, widths: list[int], channels: int, num_classes: int) -> None:
+        super().__init__()
+        self.latent_dim, self.num_classes = latent_dim, num_classes
+        # The usual 1x1-to-4x4 transposed convolution is this matrix product.
+        self.project = nn.Linear(latent_dim + num_classes, 4 * 4 * widths[0], bias=False)
+        self.norms = nn.ModuleList(nn.BatchNorm2d(width) for width in widths)
+        self.convs = nn.ModuleList(
+            nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False) for wide, narrow in pairwise([*widths, channels])
+        )
+
+    def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
+        if self.num_classes:
+            # Scaled so that the class weighs as much as the whole latent.
+            z = torch.cat([z, _one_hot(labels, self.num_classes).to(z.dtype) * self.latent_dim**0.5], dim=1)
+        x = self.project(z).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)
+        for norm, conv in zip(self.norms, self.convs, strict=True):
+            x = conv(F.relu(norm(x), inplace=True))
+        return x.tanh()
+
+
+class Discriminator(nn.Module):
+    def __init__(self, widths: list[int], channels: int, num_classes: int) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.stem = nn.Conv2d(channels, widths[0], 4, 2, 1, bias=False)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(narrow, wide, 4, 2, 1, bias=False), nn.BatchNorm2d(wide))
+            for narrow, wide in pairwise(widths)
+        )
+        # The usual 4x4-to-1x1 convolution is this matrix product.
+        self.score = nn.Linear(4 * 4 * widths[-1], max(num_classes, 1), bias=False)
+
+    def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        x = F.leaky_relu(self.stem(x), 0.2, inplace=True)
+        for block in self.blocks:
+            x = F.leaky_relu(block(x), 0.2, inplace=True)
+        scores = self.score(x.permute(0, 2, 3, 1).flatten(1))
+        return (scores * _one_hot(labels, self.num_classes)).sum(1) if self.num_classes else scores.squeeze(1)
+
+
+def _one_hot(labels: Tensor | None, num_classes: int) -> Tensor:
+    if labels is None:
+        raise ValueError("This net is conditional: pass labels.")
+    return labels[:, None] == torch.arange(num_classes, device=labels.device)
+
+
+def _initialise(layer: nn.Module) -> None:
+    if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+        nn.init.normal_(layer.weight, 0.0, 0.02)
+    elif isinstance(layer, nn.BatchNorm2d):
+        nn.init.normal_(layer.weight, 1.0, 0.02)
