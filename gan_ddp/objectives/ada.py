@@ -1,0 +1,85 @@
+"""The transform groups of ADA (Karras et al., 2020).
+
+Each transform has a random amount that is neutral at zero, and each sample keeps its amount with probability p.
+So every image takes the same path through the code, whatever p is, and p never has to leave the device.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gan_ddp.distributed.draws import Draws
+from gan_ddp.objectives.ada_warp import warp
+from gan_ddp.objectives.diffaugment import random_square, take_pixels
+
+
+def blit(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
+    """Mirror, turn by right angles, and shift by whole pixels, up to an eighth of the side. Nothing is blurred."""
+    side = images.shape[-1]
+    mirror = _sometimes(draws.integers(2, 1), draws, p)
+    turns = _sometimes(draws.integers(4, 1), draws, p)
+    shift = _sometimes(((2 * draws.uniform(2, 1) - 1) * side / 8).round().long(), draws, p)
+
+    lines = (torch.arange(side, device=images.device) - shift) % (2 * side)
+    rows, columns = torch.minimum(lines, 2 * side - 1 - lines).unbind(1)  # Reflected at the border.
+    # A quarter turn is a transposition with one axis reversed; a half turn reverses both.
+    rows = torch.where((turns == 1) | (turns == 2), side - 1 - rows, rows)
+    columns = torch.where((turns >= 2) ^ (mirror == 1), side - 1 - columns, columns)
+    row_stride = torch.where(turns % 2 == 1, 1, side)
+    column_stride = side + 1 - row_stride
+    return take_pixels(images, (rows * row_stride)[:, :, None] + (columns * column_stride)[:, None, :])
+
+
+def geometric(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
+    """Zoom, rotate, stretch, rotate again, and shift by any fraction of a pixel."""
+    p_rotation = 1 - (1 - p).sqrt()  # At least one of the two rotations happens with probability p.
+    zoom = _sometimes(0.2 * draws.normal(1, 1), draws, p).to(images).exp2()
+    before = _rotation(_sometimes(_angle(draws), draws, p_rotation).to(images))
+    stretch = _sometimes(0.2 * draws.normal(), draws, p).to(images).exp2()
+    after = _rotation(_sometimes(_angle(draws), draws, p_rotation).to(images))
+    shift = _sometimes(0.125 * draws.normal(2, 1), draws, p).to(images)
+
+    # The amounts are symmetric about neutral, so they serve as the inverse map: from output to input positions.
+    linear = zoom * before @ torch.diag_embed(torch.stack([stretch, 1 / stretch], 1)) @ after
+    return warp(images, torch.cat([linear, linear @ (2 * shift)], 2))  # The side spans 2 units.
+
+
+def color(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
+    """Change brightness and contrast, invert the luma, turn the hue and scale the saturation."""
+    brightness = _sometimes(0.2 * draws.normal(1, 1, 1), draws, p).to(images)
+    contrast = _sometimes(0.5 * draws.normal(1, 1, 1), draws, p).to(images).exp2()
+    luma_sign = 1 - 2 * _sometimes(draws.integers(2, 1, 1, 1), draws, p)
+    hue = _sometimes(_angle(draws, 1, 1, 1), draws, p).to(images)
+    saturation = _sometimes(draws.normal(1, 1, 1), draws, p).to(images).exp2()
+
+    luma = images.mean(1, keepdim=True)
+    grey = (luma + brightness) * (contrast * luma_sign)
+    if images.shape[1] == 1:
+        return grey
+    chroma = images - luma
+    quarter_turned = (images.roll(1, 1) - images.roll(-1, 1)) / math.sqrt(3)  # Cross product with the grey axis.
+    gain = contrast * saturation
+    return grey.addcmul(chroma, gain * hue.cos()).addcmul(quarter_turned, gain * hue.sin())
+
+
+def cutout(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
+    """Zero a square of half the side."""
+    return images * ~_sometimes(random_square(images, draws), draws, p)
+
+
+def _sometimes(amount: Tensor, draws: Draws, p: Tensor) -> Tensor:
+    """Each sample's amount with probability p, and zero otherwise."""
+    return amount * (draws.uniform(*[1] * (amount.ndim - 1)) < p)
+
+
+def _angle(draws: Draws, *shape: int) -> Tensor:
+    return (2 * draws.uniform(*shape) - 1) * math.pi
+
+
+def _rotation(angle: Tensor) -> Tensor:
+    cos, sin = angle.cos(), angle.sin()
+    return torch.stack([cos, -sin, sin, cos], 1).view(-1, 2, 2)
+
+
+GROUPS = {"blit": blit, "geometric": geometric, "color": color, "cutout": cutout}
