@@ -1,0 +1,114 @@
+"""A rank's share of each global batch, read ahead and converted on the device."""
+
+import itertools
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from gan_ddp import console
+from gan_ddp.data.order import Order
+from gan_ddp.data.pixels import to_float
+from gan_ddp.data.scanning import decoding_threads
+from gan_ddp.data.training_set import TrainingSet
+from gan_ddp.distributed.draws import derive_seed
+
+
+class _HostBatch(NamedTuple):
+    items: Tensor  # Images are N x H x W x C here.
+    labels: Tensor
+    mirrored: Tensor
+
+
+class _Shares(Dataset[_HostBatch]):
+    """Indexed by the position of a global batch in the stream."""
+
+    def __init__(self, data: TrainingSet, seed: int, rows: np.ndarray) -> None:
+        self._data, self._seed, self._rows = data, seed, rows
+        self._order = Order(len(data), seed)
+
+    def __getitem__(self, position: int) -> _HostBatch:
+        positions = position + self._rows
+        indices, mirrored = self._order.at(positions)
+        seeds = [derive_seed(self._seed, "item", p) for p in positions.tolist()] if self._data.uses_global_rng else None
+        items, labels = self._data.fetch(indices, seeds)
+        if self._data.is_images:
+            items = items.permute(0, 2, 3, 1).contiguous()
+        return _HostBatch(items, labels, torch.from_numpy(mirrored))
+
+
+class Batches:
+    """The global batch at a position is the next `batch_size` images of the stream. This rank gets `rows` of it.
+
+    `workers` processes read a user's data set. By default there are some beside a GPU, and none where the CPU trains.
+    """
+
+    def __init__(
+        self,
+        data: TrainingSet,
+        seed: int,
+        batch_size: int,
+        rows: slice,
+        flip: bool,
+        device: torch.device | str,
+        dtype: torch.dtype = torch.float32,
+        workers: int | None = None,
+    ) -> None:
+        if len(data) < batch_size:
+            console.warn(f"The data has {len(data)} images, fewer than a batch of {batch_size}, so they repeat in it.")
+        self._data, self._batch_size, self._flip = data, batch_size, flip
+        self._device, self._dtype = torch.device(device), dtype
+        self._on_cuda = self._device.type == "cuda"
+        self._workers = min(4, decoding_threads()) * self._on_cuda if workers is None else workers
+        self._shares = _Shares(data, seed, np.arange(batch_size)[rows])
+        self._stream: Generator[_HostBatch, None, None] | None = None
+        self._next_position = 0
+
+    def at(self, position: int) -> tuple[Tensor, Tensor]:
+        """Items and labels on the device. Images are in [-1, 1] and `channels_last`."""
+        stream = self._stream
+        if stream is None or position != self._next_position:
+            self.close()
+            stream = self._read_user_data(position) if self._data.uses_global_rng else self._read_ahead(position)
+        self._stream = None  # A stream that raises is spent.
+        items, labels, mirrored = (tensor.to(self._device, non_blocking=True) for tensor in next(stream))
+        self._stream, self._next_position = stream, position + self._batch_size
+        if not self._data.is_images:
+            return items.to(self._dtype), labels
+        if self._flip:
+            items = torch.where(mirrored.view(-1, 1, 1, 1), items.flip(2), items)
+        return to_float(items, self._dtype).permute(0, 3, 1, 2), labels
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+            self._stream = None
+
+    def _read_ahead(self, start: int) -> Generator[_HostBatch, None, None]:
+        def read(position: int) -> _HostBatch:
+            if not self._on_cuda:
+                return self._shares[position]
+            with torch.cuda.device(self._device):  # Or pinning would open a context on GPU 0 from every rank.
+                return _HostBatch(*(tensor.pin_memory() for tensor in self._shares[position]))
+
+        with ThreadPoolExecutor(1, "prefetch") as thread:
+            coming = thread.submit(read, start)
+            for position in itertools.count(start + self._batch_size, self._batch_size):
+                batch = coming.result()
+                coming = thread.submit(read, position)
+                yield batch
+
+    def _read_user_data(self, start: int) -> Generator[_HostBatch, None, None]:
+        """A thread would share the global generators with the nets, so this reads in processes, or not ahead at all."""
+        yield from DataLoader(
+            self._shares,
+            batch_size=None,
+            sampler=itertools.count(start, self._batch_size),
+            num_workers=self._workers,
+            pin_memory=self._on_cuda,
+            generator=torch.Generator(),
+        )

@@ -1,0 +1,129 @@
+"""One image, however it was saved, to an upright square of bytes."""
+
+import io
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from gan_ddp.data import colour
+from gan_ddp.errors import UserError, require_extra
+
+MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach about 410 million.
+HEIC_SUFFIXES = (".heic", ".heif", ".hif")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"),
+    *(".jp2", ".pbm", ".pgm", ".ppm", ".pnm", *HEIC_SUFFIXES),
+)
+# Content decides the format, whatever the name says. Pillow's other readers stay off: one of them runs Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "JPEG2000", "PPM", "HEIF")
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis")
+
+RawImage = bytes | np.ndarray | Image.Image  # A file's content, HxW or HxWxC bytes, or an image already open.
+
+
+class UnusableImage(Exception):
+    """One image cannot be trained on. The message says why."""
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    resolution: int
+    channels: int
+    fit: Literal["crop", "pad"] = "crop"
+
+    @property
+    def stored_shape(self) -> tuple[int, int, int]:
+        """Channels come last, so that a batch is `channels_last` without a copy."""
+        return self.resolution, self.resolution, self.channels
+
+
+def read_image(path: str | Path, resolution: int, channels: int, fit: Literal["crop", "pad"] = "crop") -> Tensor:
+    """An image file as uint8 C x H x W, exactly as training would see it."""
+    try:
+        pixels = decode(Path(path).expanduser().read_bytes(), ImageFormat(resolution, channels, fit))
+    except OSError as error:
+        raise UserError(f"Cannot read '{path}': {error.strerror}. Give the path of an image file.") from error
+    except UnusableImage as error:
+        raise UserError(f"Cannot use '{path}': {error}. Give another image.") from error
+    return torch.tensor(pixels).permute(2, 0, 1).contiguous()
+
+
+def decode(raw: RawImage, target: ImageFormat) -> np.ndarray:
+    """Pixels in `target.stored_shape`."""
+    if isinstance(raw, np.ndarray):
+        pixels = raw[..., 0] if raw.shape[2:] == (1,) else raw
+        if raw.size == np.prod(target.stored_shape) and raw.shape[:2] == target.stored_shape[:2]:
+            return raw.reshape(target.stored_shape)
+        image = Image.fromarray(pixels)
+    else:
+        image = _open(raw, target.resolution) if isinstance(raw, bytes) else raw
+    profile = image.info.get("icc_profile")
+    image = _resize(colour.flatten(image), target)
+    image = colour.to_srgb(image, profile).convert("L" if target.channels == 1 else "RGB")
+    if image.width != image.height or image.width != target.resolution:
+        image = ImageOps.pad(image, (target.resolution, target.resolution), color="white")
+    return np.asarray(image).reshape(target.stored_shape)
+
+
+def _open(data: bytes, resolution: int) -> Image.Image:
+    if not data:
+        raise UnusableImage("the file is empty")
+    if data[4:12] in _HEIC_BRANDS:
+        require_heic()
+    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+    try:
+        image = Image.open(io.BytesIO(data), formats=_readable_formats())
+        if image.width * image.height > MAX_PIXELS:
+            raise UnusableImage(too_large)
+        # JPEG decodes much faster at a fraction of its size. Twice the target leaves the filter enough to work on.
+        if image.format in ("JPEG", "MPO"):
+            image.draft(None, (2 * resolution, 2 * resolution))
+        colour.load_pixels(image, data)
+    except Image.DecompressionBombError:
+        raise UnusableImage(too_large) from None
+    except UnidentifiedImageError:
+        raise UnusableImage("it is not an image in a known format") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Decoders report damage with nearly every type of exception.
+        raise UnusableImage(str(error).strip().rstrip(".") or "it is damaged") from error
+    with suppress(Exception):  # Broken EXIF data does not spoil the pixels.
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def require_heic() -> None:
+    if "HEIF" not in _readable_formats():
+        require_extra("pillow_heif", "heic", "Reading HEIC images")
+
+
+@cache
+def _readable_formats() -> tuple[str, ...]:
+    Image.init()
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit refuses the photos of 200-megapixel phones.
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def _resize(image: Image.Image, target: ImageFormat) -> Image.Image:
+    """The central square at the target's size or, for padding, the whole image with its longer side at that size."""
+    width, height = image.size
+    if target.fit == "crop":
+        side = min(width, height)
+        left, top = (width - side) // 2, (height - side) // 2
+        image, size = image.crop((left, top, left + side, top + side)), (target.resolution, target.resolution)
+    else:
+        scale = target.resolution / max(width, height)
+        size = max(1, round(width * scale)), max(1, round(height * scale))
+    return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3.0)

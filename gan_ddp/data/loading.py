@@ -1,0 +1,80 @@
+"""Opening `data.source`, in one process or on all ranks together."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from gan_ddp import console
+from gan_ddp.config.registry import is_import_path
+from gan_ddp.config.schema import DataConfig
+from gan_ddp.data.cache import cache_root, open_cached
+from gan_ddp.data.decoding import ImageFormat
+from gan_ddp.data.origins import locate
+from gan_ddp.data.prepared import MANIFEST, PreparedImages
+from gan_ddp.data.scanning import list_some
+from gan_ddp.data.training_set import TrainingSet
+from gan_ddp.data.user_data import UserData
+from gan_ddp.distributed.group import Group
+from gan_ddp.errors import UserError, suggest
+
+
+def load_dataset(source: str | Path, resolution: int = 32, channels: int | None = None, **options: Any) -> TrainingSet:
+    """A map-style data set of (uint8 C x H x W, label). `options` are the other keys of the `data` section."""
+    return open_data(data_config(source=source, resolution=resolution, channels=channels, **options), Group())
+
+
+def data_config(**values: Any) -> DataConfig:
+    """A checked `data` section from Python's or the command line's arguments."""
+    try:
+        return DataConfig(**{key: str(value) if isinstance(value, Path) else value for key, value in values.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            raise UserError(f"Unknown data option '{key}'. {suggest(key, DataConfig.model_fields)}") from None
+        raise UserError(f"'{key}' is {values[key]!r}: {problem['msg']}.") from None
+
+
+def open_data(config: DataConfig, group: Group) -> TrainingSet:
+    """All ranks call this. Each node's first rank downloads and decodes, and then the others find its work done."""
+    first = group.together(lambda: open_source(config) if group.local_rank == 0 else None)
+    data = group.together(lambda: open_source(config) if first is None else first)
+    _require_same_data(data, config, group)
+    if isinstance(data, PreparedImages):
+        for note in data.inventory.notes:
+            console.warn(note)
+        if skipped := data.inventory.skipped:
+            rest = "\n`gan-ddp prepare` lists them all." * (len(skipped) > 20)
+            console.warn(f"Skipped {len(skipped):,} unusable image(s):{list_some(skipped, 20)}{rest}")
+    if config.conditional and not data.class_names:
+        raise UserError(
+            f"data.conditional is true, but '{config.source}' has no class labels. Put each class in its own subfolder, "
+            "add a metadata.csv with the columns file_name and label, or set data.conditional=false."
+        )
+    return data
+
+
+def open_source(config: DataConfig) -> TrainingSet:
+    """Open the data in this process alone, and report nothing but progress."""
+    path = Path(config.source).expanduser()
+    is_named = config.source.startswith(("builtin:", "torchvision:"))
+    if is_import_path(config.source) and not is_named and not path.exists():
+        return UserData(config)
+    if (path / MANIFEST).is_file() and not config.args:
+        images = PreparedImages(path)
+        stored = images.inventory.image_format
+        if stored == ImageFormat(config.resolution, config.channels or stored.channels, stored.fit):
+            return images
+    root = Path(config.cache_dir).expanduser() if config.cache_dir else cache_root()
+    return open_cached(locate(config.source, config.args, root), config, root)
+
+
+def _require_same_data(data: TrainingSet, config: DataConfig, group: Group) -> None:
+    views = group.gather((len(data), data.fingerprint))
+    for rank, view in enumerate(views):
+        if view != views[0]:
+            raise UserError(
+                f"Ranks 0 and {rank} see different data in '{config.source}': {views[0][0]:,} and {view[0]:,} items, "
+                f"fingerprints {views[0][1][:8]} and {view[1][:8]}. Give every node the same files."
+            )

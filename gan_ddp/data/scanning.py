@@ -1,0 +1,117 @@
+"""The one pass over a source: decode each image, set the unusable ones aside, and fingerprint the rest."""
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from gan_ddp import console
+from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode
+from gan_ddp.data.source import NO_LABEL, Source
+from gan_ddp.errors import UserError
+
+_CHUNK = 32
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What a scan found."""
+
+    image_format: ImageFormat
+    source_channels: int
+    class_names: list[str]
+    fingerprint: str
+    skipped: list[str]  # "name: reason"
+    notes: list[str]
+    rows: np.ndarray  # The source's index of each usable image.
+    labels: np.ndarray
+
+
+def decoding_threads() -> int:
+    """Pillow releases the interpreter lock, and threads, unlike forks, are safe beside gloo and CUDA."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, 16)
+
+
+def scan(source: Source, target: ImageFormat, keep: Callable[[int, np.ndarray], object] | None = None) -> Inventory:
+    """Decode a source in parallel, and hand each usable image with its index to `keep`, on the calling thread."""
+    digests = np.zeros((len(source), 8), np.uint8)
+    faults: dict[int, str] = {}
+    with console.progress("Preparing images", len(source)) as task:
+        for index, outcome in _decode_all(source, target):
+            if isinstance(outcome, str):
+                faults[index] = f"{source.name(index)}: {outcome}"
+                _stop_if_many(faults, len(source))
+            else:
+                pixels, digests[index] = outcome
+                if keep is not None:
+                    keep(index, pixels)
+            task.advance()
+
+    rows = np.delete(np.arange(len(source)), list(faults))
+    class_names = source.labels.class_names
+    labels = source.labels.indices[rows] if class_names else np.zeros(len(rows), np.int64)
+    # The raw input is hashed, not the pixels, so that nodes with different image libraries still agree.
+    content = repr((target.resolution, target.channels, target.fit, class_names)).encode()
+    fingerprint = hashlib.sha256(content + digests[rows].tobytes() + labels.tobytes()).hexdigest()[:32]
+    skipped = [faults[index] for index in sorted(faults)]
+    return Inventory(target, source.channels, class_names, fingerprint, skipped, list(source.notes), rows, labels)
+
+
+def _stop_if_many(faults: dict[int, str], total: int) -> None:
+    tolerated = max(total // 10, min(total // 2, 10), 2)
+    if len(faults) > tolerated or len(faults) == total:
+        verdict = f"No usable image is left of {total:,}"
+        if len(faults) < total:
+            verdict = f"Too many images are damaged or unusable (at least {len(faults):,} of {total:,})"
+        listed = list_some([faults[index] for index in sorted(faults)], 10)
+        raise UserError(f"{verdict}. Repair or remove them:{listed}")
+
+
+def list_some(lines: Sequence[str], limit: int) -> str:
+    more = [f"and {len(lines) - limit:,} more"] if len(lines) > limit else []
+    return "".join(f"\n  {line}" for line in [*lines[:limit], *more])
+
+
+_Outcome = tuple[np.ndarray, np.ndarray] | str  # Pixels and a digest, or why there are none.
+
+
+def _decode_all(source: Source, target: ImageFormat) -> Iterator[tuple[int, _Outcome]]:
+    """Only a few chunks are in flight at once, so memory does not grow with the source."""
+
+    def read(index: int) -> RawImage | str:
+        if source.labels.class_names and source.labels.indices[index] == NO_LABEL:
+            return "it has no label (data.args.labels=false ignores labels)"
+        try:
+            return source.read(index)
+        except UnusableImage as error:
+            return str(error)
+
+    def convert(raw: RawImage | str) -> _Outcome:
+        if isinstance(raw, str):
+            return raw
+        try:
+            digest = hashlib.sha256(raw if isinstance(raw, bytes) else raw.tobytes()).digest()
+            return decode(raw, target), np.frombuffer(digest, np.uint8, 8)
+        except UnusableImage as error:
+            return str(error)
+
+    order = range(len(source)) if source.stream_order is None else source.stream_order
+    threads = decoding_threads()
+    chunk_size = max(1, min(_CHUNK, len(order) // (4 * threads)))
+    pending: deque[Future[list[tuple[int, _Outcome]]]] = deque()
+    with ThreadPoolExecutor(threads, "decode") as pool:
+        for start in range(0, len(order), chunk_size):
+            chunk = order[start : start + chunk_size]
+            raws = map(read, chunk) if source.stream_order is None else [read(index) for index in chunk]
+            pending.append(
+                pool.submit(list, zip(chunk, map(convert, raws), strict=True))
+            )  # Lazy until the pool runs it.
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()

@@ -1,0 +1,32 @@
+"""The data as the trainer sees it."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
+
+Indices = Sequence[int] | np.ndarray | Tensor
+
+
+class TrainingSet(Dataset[tuple[Tensor, int]], ABC):
+    """Items are (uint8 C x H x W, label), or (a user's float tensor, label) where `is_images` is false."""
+
+    class_names: list[str]  # Empty for unlabelled data, whose labels are all 0.
+    item_shape: tuple[int, ...]
+    fingerprint: str  # Of content, order and format; not of paths or dates.
+    is_images = True
+    uses_global_rng = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fetch(self, indices: Indices, seeds: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
+        """Stacked items and int64 labels. `seeds`, one an item, fix the random transforms of a user's data set."""
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        items, labels = self.fetch([range(len(self))[operator.index(index)]])
+        return items[0].contiguous(), int(labels[0])
