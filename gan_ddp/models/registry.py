@@ -6,9 +6,20 @@ from torch import nn
 
 from gan_ddp.config.registry import Registry, is_import_path
 from gan_ddp.errors import UserError
-from gan_ddp.models import dcgan
+from gan_ddp.models import biggan, dcgan, r3gan, sngan, stylegan2, wgan_gp
 
-MODELS: Registry[tuple[nn.Module, nn.Module]] = Registry("model", {"dcgan": dcgan.build})
+MODELS: Registry[tuple[nn.Module, nn.Module]] = Registry(
+    "model",
+    {
+        "dcgan": dcgan.build,
+        "wgan_gp": wgan_gp.build,
+        "sngan": sngan.build,
+        "biggan": biggan.build,
+        "stylegan2": stylegan2.build,
+        "stylegan2_ada": stylegan2.build,  # The recipe's name, for the same nets.
+        "r3gan": r3gan.build,
+    },
+)
 
 
 def list_models() -> list[str]:

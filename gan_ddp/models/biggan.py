@@ -1,0 +1,118 @@
+"""BigGAN (Brock et al., arXiv:1809.11096), with self-attention (Zhang et al., arXiv:1805.08318)."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm
+
+from gan_ddp.config.schema import PositiveCount
+from gan_ddp.models.layers import Conv, per_channel, require_labels
+from gan_ddp.models.resnet import Discriminator, UpBlock, image_head, weighted_layers
+
+# Channels at 4x4, 8x8, ... in units of `width`. Larger images add blocks of one unit.
+_MULTIPLIERS = {
+    16: [4, 4, 4],
+    32: [4, 4, 4, 4],
+    64: [16, 16, 8, 4, 2],
+    128: [16, 16, 8, 4, 2, 1],
+    256: [16, 16, 8, 8, 4, 2, 1],
+}
+
+
+def build(
+    resolution: int,
+    channels: int,
+    num_classes: int,
+    width: PositiveCount = 64,
+    chunk_dim: PositiveCount = 20,
+    embedding_dim: PositiveCount = 128,
+    attention: bool = True,
+) -> tuple[nn.Module, nn.Module]:
+    """A spectrally normalised ResNet with self-attention, a shared embedding and hierarchical latents."""
+    levels = resolution.bit_length() - 2
+    multipliers = _MULTIPLIERS[min(resolution, 256)]
+    widths = [width * multiplier for multiplier in multipliers + [1] * (levels - len(multipliers))]
+    attention_level = min(levels - 2, 4)  # At half the resolution, and at most 64x64.
+
+    generator = Generator(chunk_dim, embedding_dim, widths, channels, num_classes)
+    halvings = levels - 2 if resolution <= 32 else levels - 1  # Down to 8x8 or 4x4.
+    discriminator = Discriminator(widths[::-1], halvings, channels, num_classes, average=False)
+    if attention:
+        generator.attention[attention_level - 1] = SelfAttention(widths[attention_level])
+        discriminator.blocks.insert(levels - 1 - attention_level, SelfAttention(widths[attention_level + 1]))
+
+    for layer in weighted_layers(generator) + weighted_layers(discriminator):
+        nn.init.orthogonal_(layer.weight)
+        if layer is not generator.embed:
+            spectral_norm(layer)
+    return generator, discriminator
+
+
+class Generator(nn.Module):
+    """The latent is cut into chunks: one starts the image, and each block's norms get another, beside the class."""
+
+    def __init__(self, chunk_dim: int, embedding_dim: int, widths: list[int], channels: int, num_classes: int) -> None:
+        super().__init__()
+        self.chunk_dim, self.latent_dim = chunk_dim, chunk_dim * len(widths)
+        self.embed = nn.Embedding(num_classes, embedding_dim) if num_classes else None
+        condition_dim = chunk_dim + (embedding_dim if num_classes else 0)
+        self.project = nn.Linear(chunk_dim, 4 * 4 * widths[0])
+        self.blocks = nn.ModuleList(
+            UpBlock(inputs, outputs, lambda width: ConditionalNorm(width, condition_dim))
+            for inputs, outputs in pairwise(widths)
+        )
+        self.attention = nn.ModuleList(nn.Identity() for _ in self.blocks)
+        self.to_image = image_head(widths[-1], channels)
+
+    def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
+        start, *conditions = z.split(self.chunk_dim, dim=1)
+        if self.embed is not None:
+            embedding = self.embed(require_labels(labels))
+            conditions = [torch.cat([chunk, embedding], dim=1) for chunk in conditions]
+        x = self.project(start).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)
+        for block, attend, condition in zip(self.blocks, self.attention, conditions, strict=True):
+            x = attend(block(x, condition))
+        return self.to_image(x)
+
+    def truncated(self, z: Tensor, labels: Tensor | None, psi: float) -> Tensor:
+        """Sample from the normal distribution cut to the central share `psi` of its mass.
+
+        Each coordinate keeps its quantile, so a seed keeps its look. Beyond 1, `psi` stretches the latent.
+        """
+        return self(z * psi if abs(psi) >= 1 else 2**0.5 * torch.erfinv(psi * torch.erf(z / 2**0.5)), labels)
+
+
+class ConditionalNorm(nn.Module):
+    """Batch norm whose gain and bias are linear in a condition vector."""
+
+    def __init__(self, width: int, condition_dim: int) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm2d(width, affine=False)
+        self.gain = nn.Linear(condition_dim, width, bias=False)
+        self.shift = nn.Linear(condition_dim, width, bias=False)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        x = self.norm(x)
+        return torch.addcmul(per_channel(self.shift(condition), x), x, per_channel(1 + self.gain(condition), x))
+
+
+class SelfAttention(nn.Module):
+    """Every position attends to a pooled copy of the whole map. The layer starts as the identity."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        key_dim, value_dim = max(width // 8, 1), max(width // 2, 1)
+        self.query = Conv(width, key_dim, 1, bias=False)
+        self.key = Conv(width, key_dim, 1, bias=False)
+        self.value = Conv(width, value_dim, 1, bias=False)
+        self.output = Conv(value_dim, width, 1, bias=False)
+        self.gate = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        queries = self.query(x).flatten(2)
+        keys, values = (F.max_pool2d(layer(x), 2).flatten(2) for layer in (self.key, self.value))
+        # Written out, because the fused attention kernels have no second derivative.
+        attended = (queries.mT @ keys).softmax(2) @ values.mT
+        return x + self.gate * self.output(attended.mT.unflatten(2, x.shape[2:]))

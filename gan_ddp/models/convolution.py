@@ -1,0 +1,100 @@
+"""The zoo's convolution: `F.conv2d` in its results, but channels-last and cheap under a gradient penalty."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: int = 1,
+    padding: int = 0,
+    groups: int = 1,
+    transposed: bool = False,
+    slope: float | None = None,
+) -> Tensor:
+    """Convolve, and then apply a leaky ReLU if it has a `slope`."""
+    dtype = compute_dtype(x)
+    x, weight = x.to(dtype, memory_format=torch.channels_last), weight.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
+    convolve = _Convolution.apply if uses_own_gradients() else _Convolution.forward
+    return convolve(x, weight, bias, (stride, padding, groups, transposed), slope)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type in which autocast would convolve `x`."""
+    return torch.get_autocast_dtype(x.device.type) if _is_autocast(x) else x.dtype
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Suspend autocast on the device of `x`, for small computations that need their digits."""
+    return torch.autocast(x.device.type, enabled=False) if _is_autocast(x) else nullcontext()
+
+
+def widen(x: Tensor) -> Tensor:
+    """The same values in single precision or better."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def uses_own_gradients() -> bool:
+    """Compilers and exporters get the stock operators, which they know how to transform."""
+    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+def _is_autocast(x: Tensor) -> bool:
+    return not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+
+
+class _Convolution(torch.autograd.Function):
+    """A convolution whose input gradient is recorded as a plain transposed convolution.
+
+    A penalty differentiates that gradient again. The stock second derivative does so by using a whole feature map as
+    a kernel, one group at a time, which is several times slower than the first derivative that we get this way.
+    """
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: tuple, slope: float | None) -> Tensor:
+        stride, padding, groups, transposed = shape
+        y = (F.conv_transpose2d if transposed else F.conv2d)(x, weight, bias, stride, padding, groups=groups)
+        return y if slope is None else F.leaky_relu(y, slope, inplace=True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        x, weight, _, ctx.shape, ctx.slope = inputs
+        ctx.save_for_backward(x, weight, None if ctx.slope is None else output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, y = ctx.saved_tensors
+        stride, padding, groups, transposed = ctx.shape
+        grad = grad.to(memory_format=torch.channels_last)
+        if y is not None:  # Detached, or the second derivative would send zeros back through the whole net.
+            grad = torch.ops.aten.leaky_relu_backward(grad, y.detach(), ctx.slope, True)
+        grad_x = grad_weight = grad_bias = None
+        if _is_wanted(ctx, 0) and transposed:
+            grad_x = F.conv2d(grad, weight, None, stride, padding, groups=groups)
+        elif _is_wanted(ctx, 0):
+            uncovered = [(x.shape[axis] + 2 * padding - weight.shape[axis]) % stride for axis in (2, 3)]
+            grad_x = F.conv_transpose2d(grad, weight, None, stride, padding, uncovered, groups)
+        if _is_wanted(ctx, 1):
+            layout = ([stride] * 2, [padding] * 2, [1, 1], transposed, [0, 0], groups)
+            grad_weight = torch.ops.aten.convolution_backward(grad, x, weight, None, *layout, [False, True, False])[1]
+        if _is_wanted(ctx, 2):
+            grad_bias = grad.sum((0, 2, 3))
+        return grad_x, grad_weight, grad_bias, None, None
+
+
+def _is_wanted(ctx: Any, index: int) -> bool:
+    """Whether this backward pass uses an input's gradient. A penalty's first pass has no use for the weights'."""
+    if not ctx.needs_input_grad[index]:
+        return False
+    try:
+        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])  # type: ignore[attr-defined]
+    except RuntimeError:  # Raised for a leaf that `autograd.grad` was asked about.
+        return True
