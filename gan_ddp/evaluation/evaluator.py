@@ -1,0 +1,191 @@
+"""Scores of a generator, or of a second data set, against real data. All ranks share the work."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gan_ddp import console
+from gan_ddp.config.schema import EvalConfig
+from gan_ddp.data import TrainingSet, to_uint8
+from gan_ddp.distributed.group import Group
+from gan_ddp.errors import UserError
+from gan_ddp.evaluation import distances, feature_cache
+from gan_ddp.evaluation.extractors import Extractor, build_extractor
+from gan_ddp.evaluation.neighbours import neighbour_metrics
+from gan_ddp.evaluation.sampling import generate_rows, labels_like, private_randomness, spread_indices
+from gan_ddp.evaluation.sharing import share_rows
+
+_DISTANCES = ("frechet_distance", "kid", "sliced_wasserstein")
+_SHARES = ("precision", "recall", "density", "coverage")
+_FEWEST_TRUSTED_SAMPLES = 500
+
+
+def higher_is_better(name: str) -> bool:
+    return name.removeprefix("eval/") in (*_SHARES, "inception_score")
+
+
+class Evaluator:
+    """Built and called on all ranks. It uses `config.samples` real samples too, unless told `real_samples`."""
+
+    def __init__(
+        self, config: EvalConfig, data: TrainingSet, num_classes: int, group: Group, real_samples: int | None = None
+    ) -> None:
+        self._config, self._data, self._num_classes, self._group = config, data, num_classes, group
+        chosen = spread_indices(len(data), real_samples or config.samples)
+        self._real_indices = chosen.repeat(2) if len(chosen) == 1 else chosen  # A covariance needs two.
+        self._warned: set[str] = set()
+
+        # One rank a node goes first, so that weights are downloaded once.
+        early = group.together(lambda: self._build_extractor() if group.local_rank == 0 else None)
+        self._extractor = group.together(lambda: early or self._build_extractor())
+        self._first_real_features = group.together(self._try_extractor)
+        self._width = self._first_real_features.shape[1]
+
+        self.metric_names = [*_DISTANCES, *_SHARES]
+        self.default_metric = "sliced_wasserstein" if config.features == "pixels" else "frechet_distance"
+        if self._extractor.classifier is not None:
+            self.metric_names.append("inception_score")
+        if self._extractor.is_standard_inception:
+            self.metric_names.insert(0, "fid")
+            self.default_metric = "fid"
+
+    def evaluate(self, generator: nn.Module) -> dict[str, float]:
+        """Score a bare generator that is in eval mode and on the group's device."""
+        count = self._config.samples
+        labels = self._labels(count)
+
+        def features(rows: slice) -> Tensor:
+            batch = generate_rows(generator, rows, labels, self._group.device)
+            if not batch.isfinite().all():  # Rounding to uint8 would hide it.
+                return torch.full((len(batch), self._width), math.nan)
+            return self._extract(to_uint8(batch) if self._data.is_images else batch)
+
+        return self._score(self._collect(features, count, "Measuring generated samples"))
+
+    def evaluate_data(self, other: TrainingSet) -> dict[str, float]:
+        """Score up to `config.samples` items of a data set, such as a folder of generated images."""
+        indices = spread_indices(len(other), self._config.samples)
+        return self._score(self._data_features(other, indices, "Measuring samples"))
+
+    def protocol(self, generated_samples: int) -> dict[str, Any]:
+        """What two results must share before their scores can be compared."""
+        return {
+            "extractor": self._extractor.name,
+            "extractor_weights": self._extractor.weights_digest,
+            "resizing": self._extractor.resizing,
+            "item_shape": list(self._data.item_shape),
+            "real_samples": len(self._real_indices),
+            "generated_samples": generated_samples,
+        }
+
+    def _score(self, fake: Tensor) -> dict[str, float]:
+        if not all(block.isfinite().all() for block in fake.split(4096)):
+            self._warn_once("Some samples are not finite, so every metric gets its worst value.")
+            return {name: 0.0 if higher_is_better(name) else math.inf for name in self.metric_names}
+        real = self._real_features
+        self._warn_about_sample_size(real, fake)
+        real, fake = real.to(self._group.device), fake.to(self._group.device)
+        scores = neighbour_metrics(real, fake, self._group) | self._group.on_leader(lambda: self._distances(real, fake))
+        return {name: scores[name] for name in self.metric_names}
+
+    def _distances(self, real: Tensor, fake: Tensor) -> dict[str, float]:
+        scores = {
+            "frechet_distance": distances.frechet_distance(real, fake),
+            "kid": distances.kernel_distance(real, fake),
+            "sliced_wasserstein": distances.sliced_wasserstein(real, fake),
+        }
+        if self._extractor.is_standard_inception:
+            scores["fid"] = scores["frechet_distance"]
+        if self._extractor.classifier is not None:
+            scores["inception_score"] = distances.inception_score(fake, self._extractor.classifier)
+        return scores
+
+    @cached_property
+    def _real_features(self) -> Tensor:
+        extractor, data, group, count = self._extractor, self._data, self._group, len(self._real_indices)
+        if extractor.weights_digest is None:  # Pixels are quicker to compute than to load.
+            return self._data_features(data, self._real_indices, "Measuring real samples")
+        path = feature_cache.cache_path(
+            extractor.name, extractor.weights_digest, data.fingerprint, data.item_shape, count
+        )
+        # Only the leader looks, as nodes need not share a disk.
+        cached = group.together(
+            lambda: feature_cache.read_features(path, count, self._first_real_features) if group.is_leader else None
+        )
+        if group.any(cached is not None):
+            features = torch.empty(count, self._width) if cached is None else cached
+            group.broadcast_(features.split(4096))
+        else:
+            features = self._data_features(data, self._real_indices, "Measuring real samples")
+            group.on_leader(lambda: feature_cache.write_features(path, features))
+        return features
+
+    def _labels(self, count: int) -> Tensor | None:
+        """Classes in the proportions of the real samples, or evenly when the data has other classes."""
+        if not self._num_classes:
+            return None
+        if len(self._data.class_names) != self._num_classes:
+            return torch.arange(count) % self._num_classes
+        return labels_like(self._real_labels, count)
+
+    @cached_property
+    def _real_labels(self) -> Tensor:
+        def labels(rows: slice) -> Tensor:
+            return self._data.fetch(self._real_indices[rows].tolist())[1][:, None]
+
+        shape = (len(self._real_indices), 1)
+        return share_rows(labels, shape, torch.int64, self._config.batch_size, self._group, "Reading labels")[:, 0]
+
+    def _data_features(self, data: TrainingSet, indices: Tensor, description: str) -> Tensor:
+        return self._collect(
+            lambda rows: self._extract(data.fetch(indices[rows].tolist())[0]), len(indices), description
+        )
+
+    def _collect(self, features: Callable[[slice], Tensor], count: int, description: str) -> Tensor:
+        shape = (count, self._width)
+        return share_rows(features, shape, torch.float32, self._config.batch_size, self._group, description)
+
+    @torch.no_grad()
+    def _extract(self, batch: Tensor) -> Tensor:
+        with private_randomness(0, self._group.device):
+            return self._extractor.extract(batch.to(self._group.device)).float().cpu()
+
+    def _build_extractor(self) -> Extractor:
+        with private_randomness(0):  # A module with random weights must be the same one on every rank.
+            return build_extractor(
+                self._config.features, self._config.weights, self._data.is_images, self._group.device
+            )
+
+    def _try_extractor(self) -> Tensor:
+        batch, _ = self._data.fetch(self._real_indices[:2].tolist())
+        try:
+            return self._extract(batch)
+        except RuntimeError as error:
+            raise UserError(
+                f"The feature extractor '{self._config.features}' fails on a batch of shape {tuple(batch.shape)}: "
+                f"{error}. Choose one that fits the data."
+            ) from error
+
+    def _warn_about_sample_size(self, real: Tensor, fake: Tensor) -> None:
+        needed = max(self._width + 1, _FEWEST_TRUSTED_SAMPLES)
+        if min(len(real), len(fake)) < needed:
+            self._warn_once(
+                f"The sample size is small: {len(real)} real and {len(fake)} generated, where {self._width} features "
+                f"call for at least {needed} of each. Compare these scores only with others of the same sample size."
+            )
+        if _share_distinct(fake) < _share_distinct(real) / 2:
+            self._warn_once("Most generated samples are repeats, so the true sample size is far smaller than it seems.")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            console.warn(message)
+
+
+def _share_distinct(features: Tensor) -> float:
+    some = features[:: math.ceil(len(features) / 1024)]
+    return len({row.tobytes() for row in some.numpy()}) / len(some)

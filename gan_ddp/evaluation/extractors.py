@@ -1,0 +1,180 @@
+"""Feature extractors: what turns samples into the vectors that the metrics compare."""
+
+import hashlib
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gan_ddp import console
+from gan_ddp.config.registry import import_object, is_import_path
+from gan_ddp.data import to_float
+from gan_ddp.errors import UserError, require_extra, suggest
+
+_DINOV2_MODELS = {"dinov2": "facebook/dinov2-small"} | {
+    f"dinov2-{size}": f"facebook/dinov2-{size}" for size in ("small", "base", "large", "giant")
+}
+_STANDARD_INCEPTION_SHA256_PREFIX = "6726825d"
+_PIXEL_SIDE, _MOST_RAW_VALUES = 16, 1024
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """`extract` maps a batch of uint8 images, or of other data as it is, to N x F."""
+
+    name: str
+    resizing: str
+    extract: Callable[[Tensor], Tensor]
+    weights_digest: str | None = None
+    classifier: Tensor | None = None  # Classes x F, for the Inception Score.
+    is_standard_inception: bool = False
+
+
+def build_extractor(name: str, weights: str | None, is_images: bool, device: torch.device) -> Extractor:
+    known = ["pixels", "inception", *_DINOV2_MODELS]
+    if name not in known and not is_import_path(name):
+        raise UserError(f"Unknown feature extractor '{name}'. {suggest(name, known)}")
+    path = None if weights is None else Path(weights).expanduser()
+    if path is not None and not path.exists():
+        raise UserError(f"The feature extractor's weights are not at {path}. Correct eval.weights or --weights.")
+    if name == "pixels":
+        if path is not None:
+            raise UserError(
+                "The 'pixels' features take no weights. Name their extractor in eval.features or --features."
+            )
+        resizing = f"area average to at most {_PIXEL_SIDE}x{_PIXEL_SIDE}"
+        return Extractor(name, resizing if is_images else f"average to at most {_MOST_RAW_VALUES} values", pixels)
+    if is_import_path(name):
+        return _own_module(name, path, device)
+    if not is_images:
+        raise UserError(f"The '{name}' features are for images, and this data is not. Use 'pixels' or your own module.")
+    return _inception(path, device) if name == "inception" else _dinov2(name, path, device)
+
+
+def pixels(batch: Tensor) -> Tensor:
+    """The samples themselves, averaged down to a size at which the metrics are quick."""
+    if batch.dtype == torch.uint8:
+        size = [min(side, _PIXEL_SIDE) for side in batch.shape[2:]]
+        return F.adaptive_avg_pool2d(to_float(batch), (size[0], size[1])).flatten(1)
+    values = batch.float().reshape(len(batch), -1)
+    return F.adaptive_avg_pool1d(values, min(values.shape[1], _MOST_RAW_VALUES))
+
+
+def _inception(path: Path | None, device: torch.device) -> Extractor:
+    require_extra("torch_fidelity", "inception", "The 'inception' feature extractor")
+    from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3, FeatureExtractorInceptionV3
+
+    if path is None:
+        try:
+            state = torch.hub.load_state_dict_from_url(URL_INCEPTION_V3, map_location="cpu", weights_only=True)
+        except (OSError, RuntimeError) as error:
+            raise UserError(
+                f"Cannot get the Inception weights ({error}). Download {URL_INCEPTION_V3} on another machine, "
+                "and give its path as eval.weights or --weights."
+            ) from error
+    else:
+        state = _read_weights(path)
+    # torch-fidelity would unpickle a file without restriction, so it gets our own copy of the tensors instead.
+    copy = io.BytesIO()
+    torch.save(state, copy)
+    copy.seek(0)
+    try:
+        network = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], copy).to(device)
+    except RuntimeError as error:
+        raise UserError(f"{path} does not hold weights for this Inception. Use {URL_INCEPTION_V3}.") from error
+    is_standard = path is None or _sha256(path).startswith(_STANDARD_INCEPTION_SHA256_PREFIX)
+    if not is_standard:
+        console.warn(
+            f"{path} is not the standard Inception file, so no score is called FID or compares with a paper's."
+        )
+    return Extractor(
+        "inception",
+        "TensorFlow 1 bilinear to 299x299",
+        lambda images: network(images.expand(-1, 3, -1, -1))[0],
+        _digest(network),
+        network.fc.weight,
+        is_standard,
+    )
+
+
+def _dinov2(name: str, path: Path | None, device: torch.device) -> Extractor:
+    require_extra("transformers", "dinov2", f"The '{name}' feature extractor")
+    from transformers import Dinov2Model
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    source = _DINOV2_MODELS[name] if path is None else str(path if path.is_dir() else path.parent)
+    try:
+        network, report = Dinov2Model.from_pretrained(source, use_safetensors=True, output_loading_info=True)
+        if report["missing_keys"]:
+            raise ValueError("it holds another kind of model")
+    except Exception as error:  # The hub client, the JSON reader and safetensors each have errors of their own.
+        raise UserError(
+            f"Cannot load DINOv2 from {source} ({_first_line(error)}). Give a folder with the config.json and "
+            f"model.safetensors of huggingface.co/{_DINOV2_MODELS[name]} as eval.weights or --weights."
+        ) from error
+    network.to(device, torch.float32).eval()
+    mean = torch.tensor([0.485, 0.456, 0.406], device=device).view(3, 1, 1)
+    deviation = torch.tensor([0.229, 0.224, 0.225], device=device).view(3, 1, 1)
+
+    def class_token(images: Tensor) -> Tensor:
+        resized = F.interpolate(images / 255, size=(224, 224), mode="bicubic", antialias=True).clamp(0, 1)
+        return network(pixel_values=(resized - mean) / deviation).pooler_output
+
+    label = source if path is None else f"dinov2 from {source}"
+    return Extractor(label, "antialiased bicubic to 224x224", class_token, _digest(network))
+
+
+def _own_module(name: str, path: Path | None, device: torch.device) -> Extractor:
+    factory = import_object(name)
+    try:
+        network = factory if isinstance(factory, nn.Module) else factory()
+    except TypeError as error:
+        raise UserError(f"The feature extractor '{name}' must be callable with no arguments: {error}.") from error
+    if not isinstance(network, nn.Module):
+        raise UserError(f"The feature extractor '{name}' must return an nn.Module, not {type(network).__name__}.")
+    if path is not None:
+        try:
+            network.load_state_dict(_read_weights(path))
+        except RuntimeError as error:
+            raise UserError(f"{path} does not fit '{name}': {' '.join(str(error).split())[:300]}") from error
+    network.to(device).eval()
+
+    def extract(batch: Tensor) -> Tensor:
+        features = network(to_float(batch) if batch.dtype == torch.uint8 else batch.float())
+        if not isinstance(features, Tensor) or features.ndim < 2 or len(features) != len(batch):
+            raise UserError(f"The feature extractor '{name}' must return one tensor, with a row for each sample.")
+        return features.flatten(1)
+
+    return Extractor(name, "none", extract, _digest(network))
+
+
+def _read_weights(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:  # Damaged bytes surface as almost any exception.
+        raise UserError(f"{path} is not a state dict of plain tensors. Give a .pth or .safetensors file.") from error
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(network: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in [*network.parameters(), *network.buffers()]:
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(". ") or type(error).__name__

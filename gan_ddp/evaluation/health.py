@@ -1,0 +1,86 @@
+"""Signs that training has gone wrong in one of the two ways that GANs are known for."""
+
+import torch
+from torch import Tensor, nn
+
+from gan_ddp.data import TrainingSet, to_uint8
+from gan_ddp.evaluation.extractors import pixels
+from gan_ddp.evaluation.sampling import generate_rows, labels_like, spread_indices
+
+_SAMPLES, _BATCH_SIZE = 256, 16
+_FEWEST_REAL_SAMPLES = 32
+_REGIONS = 16
+_LEAST_SPACING, _LEAST_REACH = 0.2, 0.35
+
+_COLLAPSE_ADVICE = (
+    "If the next sample grids look no more varied, go back to an earlier checkpoint and try a lower "
+    "optim.generator.lr, a larger train.batch_size, or an R1 penalty in loss.regularizers."
+)
+
+
+def collapse_warning(generator: nn.Module, data: TrainingSet, num_classes: int, device: torch.device) -> str | None:
+    """A message if an eval-mode generator makes near copies of a few samples, or misses most of the data."""
+    if len(data) < _FEWEST_REAL_SAMPLES:  # So few samples are a few modes themselves.
+        return None
+    batches = [data.fetch(part.tolist()) for part in spread_indices(len(data), _SAMPLES).split(_BATCH_SIZE)]
+    real = torch.cat([pixels(items) for items, _ in batches]).double()
+    labels = labels_like(torch.cat([labels for _, labels in batches]), len(real)) if num_classes else None
+
+    def fake_features(start: int) -> Tensor:
+        batch = generate_rows(generator, slice(start, min(start + _BATCH_SIZE, len(real))), labels, device)
+        return pixels(to_uint8(batch) if data.is_images else batch).cpu()
+
+    fake = torch.cat([fake_features(start) for start in range(0, len(real), _BATCH_SIZE)]).double()
+    if (spacing := _spacing(fake)) < _LEAST_SPACING * _spacing(real):
+        return (
+            "The generator may have collapsed: its samples are near copies of each other, "
+            f"{spacing / _spacing(real):.0%} as far apart as real ones. {_COLLAPSE_ADVICE}"
+        )
+    if (reach := _reach(real, fake)) < _LEAST_REACH:
+        return (
+            f"The generator may have collapsed to a few modes: its samples come near only {reach:.0%} of the data. "
+            f"{_COLLAPSE_ADVICE}"
+        )
+    return None
+
+
+def _spacing(features: Tensor) -> float:
+    """The median distance from a sample to its nearest neighbour."""
+    return torch.cdist(features, features).fill_diagonal_(torch.inf).amin(dim=1).median().item()
+
+
+def _reach(real: Tensor, fake: Tensor) -> float:
+    """Divide the space by k-means on the real samples. What share of them is in a region that a fake falls in?"""
+    centres = real[:: len(real) // _REGIONS][:_REGIONS].clone()
+    for _ in range(10):
+        regions = torch.cdist(real, centres).argmin(dim=1)
+        for region in regions.unique():
+            centres[region] = real[regions == region].mean(dim=0)
+    regions, reached = (torch.cdist(side, centres).argmin(dim=1) for side in (real, fake))
+    return torch.isin(regions, reached).double().mean().item()
+
+
+class DominanceWatch:
+    """Notices a discriminator that has won outright, and says so once each time it happens.
+
+    A healthy one may well rank nearly every pair rightly. One that has won also has no loss left to learn from.
+    """
+
+    LEAST_ACCURACY, MOST_LOSS, LOGGED_STEPS = 0.999, 0.02, 8
+
+    def __init__(self) -> None:
+        self._streak = 0
+
+    def update(self, scores: dict[str, float]) -> str | None:
+        accuracy, loss = scores["score/accuracy"], scores["loss/d"]
+        # A Wasserstein critic's loss goes below zero instead, and its gradients stay useful.
+        has_won = accuracy >= self.LEAST_ACCURACY and abs(loss) <= self.MOST_LOSS
+        self._streak = self._streak + 1 if has_won else 0
+        if self._streak != self.LOGGED_STEPS:
+            return None
+        return (
+            f"The discriminator has won outright for {self._streak} logged steps (its loss is {loss:.2g}; it scores "
+            f"real samples {scores['score/real']:.1f} and fakes {scores['score/fake']:.1f}), so the generator learns "
+            "little. Try augment.name=ada if the data set is small, an R1 penalty in loss.regularizers, or a lower "
+            "optim.discriminator.lr."
+        )

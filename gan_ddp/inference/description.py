@@ -1,0 +1,73 @@
+"""What has to be known about a pair of nets, beside their weights, to build and use them again."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+from torch import nn
+
+from gan_ddp.config.registry import is_import_path
+from gan_ddp.errors import UserError, suggest
+from gan_ddp.evaluation.sampling import private_randomness
+from gan_ddp.models import get_model
+
+
+class Description(BaseModel):
+    """An exported file stores this as JSON, so a new field needs a default."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    args: dict[str, Any]
+    resolution: int
+    channels: int | None
+    class_names: list[str]  # Empty for an unconditional model.
+    item_shape: tuple[int, ...]
+    is_images: bool
+    fit: Literal["crop", "pad"]
+    step: int
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: dict[str, Any]) -> "Description":
+        model, wanted, found = checkpoint["config"]["model"], checkpoint["config"]["data"], checkpoint["data"]
+        return cls(
+            name=model["name"],
+            args=model["args"],
+            resolution=wanted["resolution"],
+            channels=wanted["channels"],
+            class_names=found["class_names"] if wanted["conditional"] else [],
+            item_shape=found["item_shape"],
+            is_images=found["is_images"],
+            fit=wanted["fit"],
+            step=checkpoint["step"],
+        )
+
+    def build(self, trust_code: bool, num_classes: int | None = None) -> tuple[nn.Module, nn.Module]:
+        """G and D with fresh weights. This is the one place where a stored import path is followed."""
+        if is_import_path(self.name) and not trust_code:
+            raise UserError(
+                f"This model is built by '{self.name}', and importing that runs its code. If you trust the file, "
+                "pass --trust-code (trust_code=True in Python, run.trust_code=true in training)."
+            )
+        with private_randomness(0):
+            return get_model(
+                self.name,
+                resolution=self.resolution,
+                channels=self.channels or 1,
+                num_classes=len(self.class_names) if num_classes is None else num_classes,
+                **self.args,
+            )
+
+    def find_class(self, name_or_index: str | None) -> int | None:
+        """The label of a class. A name comes first, as names may be numbers."""
+        if name_or_index is None:
+            return None
+        if not self.class_names:
+            raise UserError("This model has no classes. Leave out --class, or train with data.conditional=true.")
+        for spelling in (str, str.casefold):
+            if spelling(name_or_index) in (names := [spelling(name) for name in self.class_names]):
+                return names.index(spelling(name_or_index))
+        if not name_or_index.removeprefix("-").isdecimal():
+            raise UserError(f"Unknown class '{name_or_index}'. {suggest(name_or_index, self.class_names)}")
+        if not 0 <= int(name_or_index) < len(self.class_names):
+            raise UserError(f"There is no class {name_or_index}. Give a name, or 0 to {len(self.class_names) - 1}.")
+        return int(name_or_index)

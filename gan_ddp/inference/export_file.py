@@ -1,0 +1,48 @@
+"""The exported `.safetensors`: a generator's state dict, with its description in the file's metadata."""
+
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from gan_ddp.errors import UserError
+from gan_ddp.inference.description import Description
+
+FORMAT_VERSION = 1
+DESCRIPTION_KEY, _VERSION_KEY = "gan_ddp.description", "gan_ddp.format_version"
+
+
+def encode_export(description: Description, state: dict[str, Tensor], half: bool = False) -> bytes:
+    # safetensors refuses tied and channels-last tensors, hence the copies.
+    tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+    if half:
+        tensors = {name: tensor.half() if _worth_halving(tensor) else tensor for name, tensor in tensors.items()}
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), DESCRIPTION_KEY: description.model_dump_json()}
+    return safetensors.torch.save(tensors, metadata)
+
+
+def _worth_halving(tensor: Tensor) -> bool:
+    # Biases and batch statistics take little room and need their range.
+    return tensor.is_floating_point() and tensor.ndim > 1 and bool(tensor.half().isfinite().all())
+
+
+def read_export(path: Path) -> tuple[Description, dict[str, Tensor]]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is damaged or is not a safetensors file ({error}). Export it again.") from error
+    if not (version := metadata.get(_VERSION_KEY, "")).isdecimal():
+        raise UserError(f"{path} does not describe a model. Give a file that `gan-ddp export` wrote.")
+    if int(version) > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format_version {version}, and this gan_ddp reads up to {FORMAT_VERSION}. Upgrade gan_ddp."
+        )
+    try:
+        return Description.model_validate_json(metadata.get(DESCRIPTION_KEY, "")), state
+    except ValidationError as error:
+        raise UserError(f"The model's description in {path} is damaged. Export it again.") from error

@@ -1,0 +1,144 @@
+"""Starting a new run from an old model's weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from torch import Tensor, nn
+
+from gan_ddp import console
+from gan_ddp.errors import UserError
+from gan_ddp.inference.description import Description
+from gan_ddp.inference.loading import read_model
+
+_NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class _ClassAxis:
+    """An axis of a tensor that has `shared` entries, and then one for each class."""
+
+    axis: int
+    shared: int
+
+
+def initialise_from(
+    model: str, generator: nn.Module, discriminator: nn.Module, class_names: list[str], trust_code: bool
+) -> None:
+    """Copy the weights that fit into two new nets, and report the rest. Classes are matched by name."""
+    stored = read_model(model)
+    old_names = stored.description.class_names
+    class_axes = cache(lambda: _find_class_axes(stored.description, trust_code))
+
+    def carry_over(role: str, net: nn.Module, old_state: dict[str, Tensor]) -> list[str]:
+        def convert(name: str, old: Tensor, new: Tensor) -> Tensor | None:
+            if old.shape == new.shape and old_names in ([], class_names):
+                return old
+            return _move_classes(old, new, class_axes()[role].get(name), old_names, class_names)
+
+        return _load_what_fits(net, old_state, convert)
+
+    missed = {"generator": carry_over("generator", generator, stored.generator)}
+    if all(name in missed["generator"] for name, weight in generator.named_parameters() if weight.ndim > 1):
+        description = stored.description
+        raise UserError(
+            f"No layer of {model} fits this generator. It was trained with model.name={description.name}, "
+            f"model.args={description.args} and data.resolution={description.resolution}: set those, "
+            "or remove run.init_from."
+        )
+    if stored.discriminator is not None:
+        missed["discriminator"] = carry_over("discriminator", discriminator, stored.discriminator)
+
+    console.say(f"Starting from the weights of {model}, at its step {stored.description.step}.")
+    for role, names in missed.items():
+        if names:
+            console.warn(f"Not loaded into the {role}, being absent or of another shape: {_some(names)}.")
+    if stored.discriminator is None:
+        console.warn(f"{model} holds no discriminator, so that starts from random weights.")
+    if old_names and (new_classes := [name for name in class_names if name not in old_names]):
+        console.warn(f"Not loaded: the class weights of {_some(new_classes)}, which {model} does not have.")
+
+
+def _load_what_fits(
+    net: nn.Module, old_state: dict[str, Tensor], convert: Callable[[str, Tensor, Tensor], Tensor | None]
+) -> list[str]:
+    """Returns the names of the tensors that keep their fresh values."""
+    state, missed = net.state_dict(), []
+    for name, new in state.items():
+        converted = convert(name, old_state[name], new) if name in old_state else None
+        if converted is None:
+            missed.append(name)
+        else:
+            state[name] = converted
+    net.load_state_dict(state)
+    return missed
+
+
+def _find_class_axes(description: Description, trust_code: bool) -> dict[str, dict[str, _ClassAxis]]:
+    """Build the old nets with two classes and with three, and see what grows. That works for any architecture."""
+    found: dict[str, dict[str, _ClassAxis]] = {"generator": {}, "discriminator": {}}
+    for role, two, three in zip(found, description.build(trust_code, 2), description.build(trust_code, 3), strict=True):
+        larger = three.state_dict()
+        for name, tensor in two.state_dict().items():
+            for axis, size in enumerate(tensor.shape):
+                if larger[name].shape[axis] == size + 1:
+                    found[role][name] = _ClassAxis(axis, size - 2)
+    return found
+
+
+def _move_classes(
+    old: Tensor, new: Tensor, place: _ClassAxis | None, old_names: list[str], new_names: list[str]
+) -> Tensor | None:
+    """`new`, with the shared entries and the known classes of `old`; or None if the two do not correspond."""
+    if place is None:
+        return old if old.shape == new.shape else None
+    if old.ndim != new.ndim:
+        return None
+    merged = new.clone()
+    source, target = old.movedim(place.axis, 0), merged.movedim(place.axis, 0)
+    old_count, new_count = len(source) - place.shared, len(target) - place.shared
+    if source.shape[1:] != target.shape[1:] or old_count != len(old_names) or new_count not in (0, len(new_names)):
+        return None
+    target[: place.shared] = source[: place.shared]
+    for label, name in enumerate(new_names[:new_count]):
+        if name in old_names:
+            target[place.shared + label] = source[place.shared + old_names.index(name)]
+    return merged
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def freeze_first_layers(discriminator: nn.Module, count: int) -> None:
+    """Freeze-D (Mo et al., 2020): stop training the first `count` layers, in the order in which D defines them."""
+    if count == 0:
+        return
+    layers = _layers(discriminator)
+    if count >= len(layers):
+        raise UserError(
+            f"run.freeze_d_layers is {count}, and the discriminator has {len(layers)} layers. "
+            f"Leave at least one to train: set {len(layers) - 1} or fewer."
+        )
+    for layer in layers[:count]:
+        for parameter in layer:
+            parameter.requires_grad_(False)
+
+
+def _layers(net: nn.Module) -> list[list[nn.Parameter]]:
+    """Each weight matrix or kernel, with its bias and the normalisation that follows it."""
+    by_module: dict[str, list[nn.Parameter]] = {}
+    for name, parameter in net.named_parameters():
+        # Spectral norm moves a layer's weight into a child module.
+        owner = name.rpartition(".")[0].partition(".parametrizations.")[0]
+        by_module.setdefault(owner, []).append(parameter)
+    embeddings = {name for name, module in net.named_modules() if isinstance(module, nn.Embedding)}
+    layers: list[list[nn.Parameter]] = []
+    for owner, parameters in by_module.items():
+        if owner in embeddings:  # New classes must stay free to learn.
+            continue
+        if not layers or any(parameter.ndim > 1 for parameter in parameters):
+            layers.append([])
+        layers[-1] += parameters
+    return layers

@@ -1,0 +1,109 @@
+"""From a MODEL (a run folder, a checkpoint, an exported `.safetensors` or a pretrained name) to a generator."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from gan_ddp import console
+from gan_ddp.errors import UserError
+from gan_ddp.inference.description import Description
+from gan_ddp.inference.export_file import read_export
+from gan_ddp.runs.checkpoint_file import DamagedCheckpoint, list_checkpoints, read_checkpoint
+
+PRETRAINED = Path(__file__).parent / "assets"
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    description: Description
+    generator: dict[str, Tensor]  # The averaged one.
+    discriminator: dict[str, Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    """An eval-mode generator, with what is known about it."""
+
+    generator: nn.Module
+    description: Description
+    device: torch.device
+
+    @property
+    def latent_dim(self) -> int:
+        return self.generator.latent_dim  # type: ignore[return-value]
+
+
+def load_generator(model: str | os.PathLike[str], *, trust_code: bool = False) -> nn.Module:
+    """The averaged generator of a run folder, checkpoint, exported `.safetensors` or pretrained name.
+
+    It is in eval mode and on the CPU, and its `class_names` list the labels in order. Loading runs no code from the
+    file: a model that is built by an import path needs `trust_code=True`.
+    """
+    return load_model(model, trust_code).generator
+
+
+def load_model(model: str | os.PathLike[str], trust_code: bool = False, device: torch.device | str = "cpu") -> Model:
+    stored = read_model(model)
+    generator, _ = stored.description.build(trust_code)
+    try:
+        generator.load_state_dict(stored.generator)
+    except RuntimeError as error:
+        raise UserError(
+            f"The weights in {model} do not fit '{stored.description.name}' as its code is now. Go back to the code "
+            f"that trained it. {' '.join(str(error).split())[:300]}"
+        ) from error
+    if not hasattr(generator, "class_names"):
+        generator.class_names = stored.description.class_names  # type: ignore[assignment]
+    return Model(generator.to(device).eval().requires_grad_(False), stored.description, torch.device(device))
+
+
+def list_pretrained() -> list[str]:
+    return sorted(path.stem for path in PRETRAINED.glob("*.safetensors"))
+
+
+def names_a_model(name: str) -> bool:
+    """Whether a name is meant as a MODEL, and not as a source of images."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return (path / "checkpoints").is_dir() or (path / "metrics.jsonl").exists()
+    return name in list_pretrained() or path.suffix in (".pt", ".pth", ".safetensors", ".onnx", ".pt2")
+
+
+def read_model(model: str | os.PathLike[str]) -> StoredModel:
+    """A MODEL's tensors and description. Nothing is built or imported."""
+    path = Path(model).expanduser()
+    if path.is_dir() and (checkpoints := list_checkpoints(path)):
+        return _read_newest(checkpoints)
+    if not path.is_file() and str(model) in list_pretrained():
+        path = PRETRAINED / f"{model}.safetensors"
+    if path.is_dir():
+        raise UserError(f"{path} has no checkpoints/step-*.pt. Give a run folder that has saved one, or a file.")
+    if not path.exists():
+        raise UserError(
+            f"There is no model at '{model}'. Give a run folder, a checkpoint, an exported .safetensors "
+            f"or a pretrained name ({', '.join(list_pretrained()) or 'none is installed'})."
+        )
+    if path.suffix in (".onnx", ".pt2"):
+        raise UserError(f"{path} is for other runtimes and cannot be read back. Give the run folder or a .safetensors.")
+    return StoredModel(*read_export(path)) if path.suffix == ".safetensors" else _read_checkpoint(path)
+
+
+def _read_newest(checkpoints: list[Path]) -> StoredModel:
+    for path in reversed(checkpoints[1:]):
+        try:
+            return _read_checkpoint(path)
+        except DamagedCheckpoint as error:
+            console.warn(f"{error} Trying the one before.")
+    return _read_checkpoint(checkpoints[0])
+
+
+def _read_checkpoint(path: Path) -> StoredModel:
+    state = read_checkpoint(path)
+    try:
+        return StoredModel(Description.of_checkpoint(state), state["generator_ema"], state["discriminator"])
+    except (KeyError, TypeError, ValidationError) as error:
+        raise UserError(f"{path} does not describe a model. Give a checkpoint that gan_ddp wrote.") from error
