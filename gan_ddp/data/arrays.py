@@ -75,7 +75,7 @@ def open_npy(path: Path) -> Source:
 
 def open_npz(path: Path, image_key: str | None = None, label_key: str | None = None, labels: bool = True) -> Source:
     try:
-        with np.lib.npyio.NpzFile(path) as arrays:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             image_key = _choose(arrays.files, image_key, _IMAGE_KEYS, "image_key")
             label_key = _choose(arrays.files, label_key, _LABEL_KEYS, "label_key")
             others = [key for key in arrays.files if key not in (label_key, "class_names")]
@@ -129,5 +129,5 @@ def _labels(values: np.ndarray, class_names: list[str], path: Path) -> Labels:
     if values.ndim == 1 and (values == np.floor(values.astype(float))).all():
         return Labels.from_values(values.astype(np.int64).tolist(), class_names)
     raise UserError(
-        f"The labels in '{path}' are not classes. Save one whole number or name an image, or set data.args.labels=false."
+        f"The labels in '{path}' are not classes. Save a whole number or a name each, or set data.args.labels=false."
     )

@@ -22,6 +22,13 @@ _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "los
 _ZIP_ENCRYPTED, _ZIP_UTF8_NAME = 0x1, 0x800
 
 
+def expand_home(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # "~photos" names no user.
+        return Path(path)
+
+
 def is_litter(part: str) -> bool:
     return part.startswith(".") or part.lower() in _LITTER
 
@@ -85,7 +92,7 @@ class Folder(Container):
 
 def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, tuple[int, int]]]:
     """Each file's relative path, size and a hash of its times. Links are followed, but not round a loop."""
-    if (real := os.path.realpath(folder)) in above:
+    if (real := os.path.realpath(folder)) in above or (prefix and _is_run_folder(folder)):
         return
     try:
         with os.scandir(folder) as entries:
@@ -103,6 +110,11 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str
                     yield prefix + entry.name, (status.st_size, hash((status.st_mtime_ns, status.st_ctime_ns)))
     except OSError as error:
         raise UserError(f"Cannot list '{folder}': {error.strerror}. Make it readable, or move it away.") from error
+
+
+def _is_run_folder(folder: str) -> bool:
+    """After `data.source=.`, a run's own samples must not become its data."""
+    return all(os.access(f"{folder}/{name}", os.F_OK) for name in ("config.yaml", "metrics.jsonl"))
 
 
 class Archive(Container):

@@ -36,7 +36,7 @@ def open_idx(paths: list[Path], split: str | None = None, labels: bool = True) -
         matches = list(splits)
     if len(matches) != 1:
         raise UserError(
-            f"Set data.args.split to choose one *-images-idx3-ubyte file in '{paths[0].parent}'. {suggest(wanted, splits)}"
+            f"Set data.args.split to one of the IDX image files in '{paths[0].parent}'. {suggest(wanted, splits)}"
         )
     images = splits[matches[0]]
     partner = _IMAGES.sub(r"labels\1idx1", images.name).lower().removesuffix(".gz")

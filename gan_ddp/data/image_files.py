@@ -1,9 +1,10 @@
 """Image files in a folder or an archive, labelled by a file beside them or by their subfolders."""
 
-from os.path import commonprefix
+from itertools import takewhile
 
 from gan_ddp.data.containers import Container
 from gan_ddp.data.decoding import HEIC_SUFFIXES, IMAGE_SUFFIXES, RawImage, require_heic
+from gan_ddp.data.label_files import labels_from_files
 from gan_ddp.data.source import Labels, Source
 from gan_ddp.errors import UserError
 
@@ -15,7 +16,7 @@ def is_image(name: str) -> bool:
 
 
 class ImageFiles(Source):
-    def __init__(self, container: Container, labels: bool = True) -> None:
+    def __init__(self, container: Container, label_column: str | None = None, labels: bool = True) -> None:
         self._container = container
         self._names = sorted(filter(is_image, container.names))
         if not self._names:
@@ -26,7 +27,9 @@ class ImageFiles(Source):
             index_of = {name: index for index, name in enumerate(self._names)}
             self.stream_order = [index_of[name] for name in container.names if name in index_of]
         if labels:
-            self.labels, self.notes = _labels_from_folders(self._names)
+            found, notes = labels_from_files(container, self._names, label_column)
+            self.labels, more_notes = _labels_from_folders(self._names) if found is None else (found, [])
+            self.notes = notes + more_notes
 
     def __len__(self) -> int:
         return len(self._names)
@@ -57,7 +60,8 @@ def _labels_from_folders(names: list[str]) -> tuple[Labels, list[str]]:
     parents = [name.rpartition("/")[0] for name in names]
     below = {parent: parent.split("/") if parent else [] for parent in set(parents)}
     while True:
-        shared = len(commonprefix(list(below.values())))
+        levels = zip(*below.values(), strict=False)
+        shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
         below = {parent: parts[shared:] for parent, parts in below.items()}
         if not all(parts and parts[0].lower() in _SPLITS for parts in below.values()):
             break

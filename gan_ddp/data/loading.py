@@ -1,5 +1,6 @@
 """Opening `data.source`, in one process or on all ranks together."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import DataConfig
 from gan_ddp.data.cache import cache_root, open_cached
+from gan_ddp.data.containers import expand_home
 from gan_ddp.data.decoding import ImageFormat
 from gan_ddp.data.origins import locate
 from gan_ddp.data.prepared import MANIFEST, PreparedImages
@@ -26,8 +28,9 @@ def load_dataset(source: str | Path, resolution: int = 32, channels: int | None 
 
 def data_config(**values: Any) -> DataConfig:
     """A checked `data` section from Python's or the command line's arguments."""
+    values = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
     try:
-        return DataConfig(**{key: str(value) if isinstance(value, Path) else value for key, value in values.items()})
+        return DataConfig.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
@@ -49,25 +52,36 @@ def open_data(config: DataConfig, group: Group) -> TrainingSet:
             console.warn(f"Skipped {len(skipped):,} unusable image(s):{list_some(skipped, 20)}{rest}")
     if config.conditional and not data.class_names:
         raise UserError(
-            f"data.conditional is true, but '{config.source}' has no class labels. Put each class in its own subfolder, "
+            f"data.conditional is true, but '{config.source}' has no class labels. Give each class a subfolder, "
             "add a metadata.csv with the columns file_name and label, or set data.conditional=false."
         )
+    if config.conditional and isinstance(data, PreparedImages):
+        empty = [name for name, count in zip(data.class_names, data.class_sizes(), strict=True) if not count]
+        if empty:
+            console.warn(f"{len(empty):,} class(es) have no images, and will not be learnt:{list_some(empty, 5)}")
     return data
 
 
 def open_source(config: DataConfig) -> TrainingSet:
     """Open the data in this process alone, and report nothing but progress."""
-    path = Path(config.source).expanduser()
-    is_named = config.source.startswith(("builtin:", "torchvision:"))
-    if is_import_path(config.source) and not is_named and not path.exists():
+    if is_user_data(config.source):
         return UserData(config)
-    if (path / MANIFEST).is_file() and not config.args:
+    path = expand_home(config.source)
+    if os.access(path / MANIFEST, os.F_OK) and not config.args:
         images = PreparedImages(path)
         stored = images.inventory.image_format
         if stored == ImageFormat(config.resolution, config.channels or stored.channels, stored.fit):
             return images
-    root = Path(config.cache_dir).expanduser() if config.cache_dir else cache_root()
+    root = cache_folder(config)
     return open_cached(locate(config.source, config.args, root), config, root)
+
+
+def is_user_data(source: str) -> bool:
+    return is_import_path(source) and not source.startswith(("builtin:", "torchvision:")) and not Path(source).exists()
+
+
+def cache_folder(config: DataConfig) -> Path:
+    return expand_home(config.cache_dir) if config.cache_dir else cache_root()
 
 
 def _require_same_data(data: TrainingSet, config: DataConfig, group: Group) -> None:

@@ -23,6 +23,7 @@ from gan_ddp.errors import UserError
 VERSION = 1  # Raise it when the layout changes, or when decoding gives other pixels.
 MANIFEST = "gan_ddp_data.json"
 _PIXELS, _INDEX = "pixels.u8", "index.npy"
+FILES = (MANIFEST, _PIXELS, _INDEX)
 
 
 def write(folder: Path, source: Source, target: ImageFormat, with_pixels: bool) -> None:
@@ -50,7 +51,7 @@ def require_space(folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(
             f"The decoded images need {decimal(needed)}, and the disk of '{folder.parent}' has {decimal(free)} free. "
-            "Set data.cache_dir to a larger disk, or data.cache=false to decode images as they are needed."
+            "Use a larger disk (data.cache_dir), or set data.cache=false to decode images as they are needed."
         )
 
 
@@ -80,6 +81,10 @@ class PreparedImages(TrainingSet):
 
     def __len__(self) -> int:
         return len(self.inventory.rows)
+
+    def class_sizes(self) -> list[int]:
+        counts = np.bincount(self.inventory.labels, minlength=len(self.class_names))
+        return counts[: len(self.class_names)].tolist()
 
     def fetch(self, indices: Indices, seeds: object = None) -> tuple[Tensor, Tensor]:
         chosen = np.asarray(indices, np.int64)

@@ -36,8 +36,9 @@ class UserData(TrainingSet):
             first, label = split_item(self._dataset[0])
             self.is_images = not _is_float(first)
             if self.is_images:
-                is_grey = np.shape(_as_image(first, self._name))[2:] in ((), (1,), (2,))
-                is_grey = is_grey and not isinstance(first, Image.Image)
+                image = _as_image(first, self._name)
+                # One grey photo says nothing about the next, but arrays are alike.
+                is_grey = isinstance(image, np.ndarray) and np.atleast_3d(image).shape[2] <= 2
                 self._format = ImageFormat(config.resolution, config.channels or (1 if is_grey else 3), config.fit)
             example = self._convert(first)
             self.item_shape, self._dtype = tuple(example.shape), example.dtype

@@ -1,0 +1,30 @@
+"""Decode a data source ahead of training, and report its images, classes and skipped files."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="what data.source takes: a path, torchvision:NAME, ...")
+    parser.add_argument("--resolution", type=int, required=True, metavar="R", help="the side of the images, in pixels")
+    parser.add_argument("--channels", type=int, choices=(1, 3), help="default: 1 for grey sources, else 3")
+    parser.add_argument("--fit", choices=("crop", "pad"), default="crop", help="how images become square")
+    parser.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help="one of data.args; repeatable")
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--out", type=Path, metavar="DIR", help="write a folder to train on, in place of the cache")
+    place.add_argument("--cache-dir", metavar="DIR", help="as data.cache_dir")
+
+
+def run(args: argparse.Namespace) -> None:
+    from gan_ddp.data.loading import data_config
+    from gan_ddp.data.preparing import describe, parse_arguments, prepare
+
+    options = {"resolution": args.resolution, "channels": args.channels, "fit": args.fit, "cache_dir": args.cache_dir}
+    images = prepare(data_config(source=args.source, args=parse_arguments(args.arg), **options), args.out)
+
+    settings = [f"data.source={args.out or args.source}"]
+    settings += [f"data.{key}={value}" for key, value in options.items() if value not in (None, "crop")]
+    settings += [] if args.out else [f"data.args.{argument}" for argument in args.arg]
+    report = f"{describe(images)}\n\nTrain on them with:\n  gan-ddp train {shlex.join(settings)}"
+    print(report.encode(errors="backslashreplace").decode())  # File names need not be valid Unicode.

@@ -1,0 +1,73 @@
+"""The work of `gan-ddp prepare`."""
+
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from rich.filesize import decimal
+
+from gan_ddp.config.schema import DataConfig
+from gan_ddp.data import prepared
+from gan_ddp.data.cache import whole_or_absent
+from gan_ddp.data.decoding import ImageFormat
+from gan_ddp.data.loading import cache_folder, is_user_data, open_source
+from gan_ddp.data.origins import locate
+from gan_ddp.data.prepared import PreparedImages
+from gan_ddp.data.scanning import list_some
+from gan_ddp.errors import UserError
+
+
+def parse_arguments(pairs: list[str]) -> dict[str, Any]:
+    """`key=value` pairs, typed as on the training command line so that both find the same cache entry."""
+    arguments: dict[Any, Any] = {}
+    for pair in pairs:
+        problem = UserError(f"Cannot read --arg '{pair}'. Write KEY=VALUE, as in --arg split=test.")
+        if "=" not in pair:
+            raise problem
+        try:
+            arguments.update(OmegaConf.to_container(OmegaConf.from_dotlist([pair])))  # type: ignore[arg-type]
+        except Exception as error:  # OmegaConf lets YAML's errors through beside its own.
+            raise problem from error
+    return arguments
+
+
+def prepare(config: DataConfig, out: Path | None = None) -> PreparedImages:
+    """Fill the cache or, given `out`, write a folder that stands on its own."""
+    if is_user_data(config.source):
+        raise UserError(f"'{config.source}' is your own data set, which is never cached. Train on it directly.")
+    images = open_source(config) if out is None else _write_folder(config, out.expanduser().resolve())
+    assert isinstance(images, PreparedImages)
+    return images
+
+
+def _write_folder(config: DataConfig, out: Path) -> PreparedImages:
+    origin = locate(config.source, config.args, cache_folder(config))
+    if origin.folder is not None and out.is_relative_to(origin.folder):
+        raise UserError(f"--out '{out}' lies inside the data folder. Choose a folder outside it.")
+    try:
+        earlier = list(out.iterdir()) if out.exists() else []
+        if any(path.name not in prepared.FILES for path in earlier):
+            raise UserError(f"--out '{out}' already holds other files. Choose a new or empty folder.")
+        source = origin.open()
+        target = ImageFormat(config.resolution, config.channels or source.channels, config.fit)
+        with whole_or_absent(out) as draft:
+            prepared.write(draft, source, target, with_pixels=True)
+            for path in earlier:
+                path.unlink()
+    except OSError as error:
+        raise UserError(f"Cannot write to --out '{out}': {error.strerror or error}. Choose another folder.") from error
+    return PreparedImages(out)
+
+
+def describe(images: PreparedImages) -> str:
+    channels, side, _ = images.item_shape
+    size = decimal(len(images) * channels * side * side)
+    classes = [f"{name}: {count:,}" for name, count in zip(images.class_names, images.class_sizes(), strict=True)]
+    skipped = images.inventory.skipped
+    lines = [
+        f"{len(images):,} images of {side}x{side} with {channels} channel(s), {size} in {images.folder}",
+        f"{len(classes):,} classes:{list_some(classes, 100)}" if classes else "No class labels",
+        f"{len(skipped):,} skipped:{list_some(skipped, len(skipped))}" if skipped else "Nothing skipped",
+        *(f"Note: {note}" for note in images.inventory.notes),
+    ]
+    return "\n".join(lines)
