@@ -61,6 +61,12 @@ def load_model(model: str | os.PathLike[str], trust_code: bool = False, device: 
     return Model(generator.to(device).eval().requires_grad_(False), stored.description, torch.device(device))
 
 
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise UserError("There is no usable GPU here. Pass --device cpu.")
+    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+
+
 def list_pretrained() -> list[str]:
     return sorted(path.stem for path in PRETRAINED.glob("*.safetensors"))
 

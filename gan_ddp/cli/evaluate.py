@@ -1,0 +1,46 @@
+"""Score a model or a folder of images against real data."""
+
+import argparse
+import json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("subject", metavar="MODEL_OR_IMAGES", help="a model, or any source of images")
+    parser.add_argument("--data", required=True, metavar="SOURCE", help="the real data, as in data.source")
+    parser.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help="one of data.args; repeatable")
+    parser.add_argument(
+        "--features", default="pixels", metavar="NAME", help="pixels (default), inception, dinov2 or an import path"
+    )
+    parser.add_argument("--weights", metavar="PATH", help="the extractor's weights, in place of a download")
+    parser.add_argument("--samples", type=_at_least_two, default=10_000, metavar="N", help="default: 10000")
+    parser.add_argument(
+        "--real-samples", type=_at_least_two, metavar="N", help="default: as --samples, or all there are"
+    )
+    parser.add_argument(
+        "--resolution", type=_at_least_two, metavar="R", help="for a folder; default: its first image's"
+    )
+    parser.add_argument("--batch-size", type=_at_least_two, default=64, metavar="N", help="on each rank (default: 64)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
+    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
+
+
+def _at_least_two(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 2 up")
+    return int(text)
+
+
+def run(args: argparse.Namespace) -> None:
+    from gan_ddp.config.schema import EvalConfig
+    from gan_ddp.data.preparing import parse_arguments
+    from gan_ddp.distributed.world import join_world
+    from gan_ddp.inference.loading import choose_device
+    from gan_ddp.inference.scoring import RealData, score
+
+    config = EvalConfig(features=args.features, weights=args.weights, samples=args.samples, batch_size=args.batch_size)
+    real = RealData(args.data, parse_arguments(args.arg), args.resolution, args.real_samples)
+    with join_world(choose_device(args.device).type) as group:
+        report = score(args.subject, real, config, group, args.trust_code)
+    if group.is_leader:
+        print(json.dumps(report.scores | report.protocol) if args.json else report.as_text())

@@ -1,0 +1,19 @@
+"""Write the generator as one file: .safetensors, .onnx or .pt2."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, .safetensors or pretrained name")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="its suffix chooses the format")
+    parser.add_argument("--half", action="store_true", help="store a .safetensors file's weights as float16")
+    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
+
+
+def run(args: argparse.Namespace) -> None:
+    from gan_ddp.inference.exporting import export
+    from gan_ddp.inference.loading import load_model
+
+    export(load_model(args.model, args.trust_code), args.out, args.half)
+    print(f"Wrote {args.out} ({args.out.stat().st_size / 1e6:.2f} MB)")

@@ -1,0 +1,27 @@
+"""Make a looping animation that passes smoothly through the images of some seeds."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, .safetensors or pretrained name")
+    parser.add_argument("--seeds", default="0-3", help="the seeds to visit, such as 1,2,3 (default: 0-3)")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .gif, or a .webp for full colour")
+    parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help="default: the first seed's")
+    parser.add_argument("--truncation", type=float, default=1.0, metavar="PSI", help="below 1: safer, less varied")
+    parser.add_argument("--frames", type=int, default=30, metavar="N", help="from one seed to the next (default: 30)")
+    parser.add_argument("--fps", type=int, default=25, metavar="N", help="frames a second (default: 25)")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
+    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
+
+
+def run(args: argparse.Namespace) -> None:
+    from gan_ddp.inference.interpolation import write_animation
+    from gan_ddp.inference.loading import choose_device, load_model
+    from gan_ddp.inference.sampling import parse_seeds
+
+    seeds = parse_seeds(args.seeds)
+    model = load_model(args.model, args.trust_code, choose_device(args.device))
+    frames = write_animation(model, seeds, args.out, args.class_name, args.truncation, args.frames, args.fps)
+    print(f"Wrote {frames:,} frames to {args.out}")

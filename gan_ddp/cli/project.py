@@ -1,0 +1,27 @@
+"""Find the latent whose image is closest to a photo."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, .safetensors or pretrained name")
+    parser.add_argument("image", type=Path, metavar="IMAGE", help="cropped and resized as the training images were")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets both images and the latent")
+    parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help="default: the one that fits best")
+    parser.add_argument("--steps", type=int, default=300, metavar="N", help="of gradient descent (default: 300)")
+    parser.add_argument("--seed", type=int, default=0, help="for the starting points (default: 0)")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
+    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
+
+
+def run(args: argparse.Namespace) -> None:
+    from gan_ddp.inference.loading import choose_device, load_model
+    from gan_ddp.inference.projection import write_projection
+
+    model = load_model(args.model, args.trust_code, choose_device(args.device))
+    found = write_projection(model, args.image, args.out, args.class_name, args.steps, args.seed)
+    if "labels" in found.inputs:
+        print(f"Class: {model.description.class_names[int(found.inputs['labels'])]}")
+    print(f"Error: {found.error:.1f} of 255 levels, root mean square")
+    print(f"Wrote target.png, projected.png and latent.safetensors to {args.out}")

@@ -1,0 +1,115 @@
+"""Finding the latent whose image is closest to a photo."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gan_ddp import console
+from gan_ddp.data import read_image, to_float, to_uint8
+from gan_ddp.errors import UserError
+from gan_ddp.evaluation.sampling import private_randomness
+from gan_ddp.inference.loading import Model
+from gan_ddp.inference.output import output_folder
+from gan_ddp.inference.sampling import require_images
+from gan_ddp.runs.pictures import save_png
+
+_CANDIDATES, _STARTS, _BATCH_SIZE = 256, 4, 16
+_LEARNING_RATE = 0.1
+_PRIOR_WEIGHT = 1e-3
+
+
+@dataclass(frozen=True)
+class Projection:
+    image: Tensor
+    inputs: dict[str, Tensor]  # Batches of one: `z` or StyleGAN2's `w`, and `labels` if there are classes.
+    error: float  # Root mean square, in pixel levels of 0 to 255.
+
+
+def project(model: Model, target: Tensor, label: int | None = None, steps: int = 300, seed: int = 0) -> Projection:
+    """Descend from the best few of many random latents to a C x H x W image in [-1, 1]."""
+    generator: Any = model.generator
+    target = target.to(model.device)
+    has_styles = hasattr(generator, "styles") and hasattr(generator, "synthesize")
+    z, labels = _candidates(model, label, seed)
+    with torch.no_grad():
+        codes = generator.styles(z, labels) if has_styles else z
+    # The search moves in units of the codes' own spread, so that one learning rate suits every model.
+    centre, spread = codes.mean(dim=0), codes.std(dim=0).clamp(min=1e-8)
+
+    def render(codes: Tensor, rows: Tensor) -> Tensor:
+        with private_randomness(seed, model.device):
+            if has_styles:
+                return generator.synthesize(codes)
+            return generator(codes) if labels is None else generator(codes, labels[rows])
+
+    with torch.no_grad():
+        batches = torch.arange(len(codes), device=model.device).split(_BATCH_SIZE)
+        starts = torch.cat([_mismatch(render(codes[rows], rows), target) for rows in batches]).argsort()[:_STARTS]
+
+    position = ((codes[starts] - centre) / spread).requires_grad_()
+    optimizer = torch.optim.Adam([position], lr=_LEARNING_RATE)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    with console.progress("Projecting", steps) as task:
+        for _ in range(steps):
+            # The second term keeps the latent among those that the generator was trained on.
+            unlikeliness = position.square().flatten(1).mean(dim=1)
+            loss = _mismatch(render(centre + spread * position, starts), target) + _PRIOR_WEIGHT * unlikeliness
+            optimizer.zero_grad()
+            loss.sum().backward()
+            optimizer.step()
+            schedule.step()
+            task.advance()
+
+    with torch.no_grad():
+        found = centre + spread * position
+        best = _mismatch(render(found, starts), target).argmin()[None]
+        image = render(found[best], starts[best])[0]
+    inputs = {"w" if has_styles else "z": found[best].cpu().contiguous()}
+    if labels is not None:
+        inputs["labels"] = labels[starts[best]].cpu()
+    return Projection(image.cpu(), inputs, 127.5 * F.mse_loss(image.clamp(-1, 1), target).sqrt().item())
+
+
+def _candidates(model: Model, label: int | None, seed: int) -> tuple[Tensor, Tensor | None]:
+    """Random latents, of the given class or of each in turn."""
+    classes = len(model.description.class_names)
+    count = max(_CANDIDATES, classes if label is None else 0)
+    z = torch.randn(count, model.latent_dim, generator=torch.Generator().manual_seed(seed)).to(model.device)
+    if not classes:
+        return z, None
+    return z, (torch.arange(count) % classes if label is None else torch.full((count,), label)).to(model.device)
+
+
+def _mismatch(images: Tensor, target: Tensor) -> Tensor:
+    """Each image's squared error, summed over a pyramid, whose coarse levels settle the layout before the detail."""
+    levels = [images - target]
+    while min(levels[-1].shape[2:]) >= 8:
+        levels.append(F.avg_pool2d(levels[-1], 2))
+    return torch.stack([level.square().mean(dim=(1, 2, 3)) for level in levels]).sum(dim=0)
+
+
+def write_projection(
+    model: Model, photo: Path, out: Path, class_name: str | None = None, steps: int = 300, seed: int = 0
+) -> Projection:
+    """Write `target.png`, `projected.png` and `latent.safetensors`."""
+    require_images(model, "Projection")
+    if steps < 1:
+        raise UserError(f"--steps is {steps}. Give at least 1.")
+    if not 0 <= seed < 2**32:
+        raise UserError(f"--seed is {seed}. Give 0 to {2**32 - 1}.")
+    description = model.description
+    label = description.find_class(class_name)
+    target = read_image(photo, description.resolution, description.item_shape[0], description.fit)
+    if any(photo.resolve() == (out / name).resolve() for name in ("target.png", "projected.png")):
+        raise UserError(f"The results would overwrite {photo}. Choose another --out.")
+    with output_folder(out):
+        save_png(target, out / "target.png")
+        projection = project(model, to_float(target), label, steps, seed)
+        save_png(to_uint8(projection.image), out / "projected.png")
+        (out / "latent.safetensors").write_bytes(safetensors.torch.save(projection.inputs))
+    return projection

@@ -1,0 +1,101 @@
+"""Measuring a finished model, or a folder of images, against real data."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from gan_ddp.config.schema import EvalConfig
+from gan_ddp.data import TrainingSet, open_data
+from gan_ddp.data.loading import data_config
+from gan_ddp.distributed.group import Group
+from gan_ddp.errors import UserError
+from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
+from gan_ddp.inference.loading import load_model, names_a_model
+
+
+@dataclass(frozen=True)
+class Report:
+    scores: dict[str, float]
+    protocol: dict[str, Any]
+
+    def as_text(self) -> str:
+        lines = [
+            f"{name:<20}{score:>12.5g}  ({'higher' if higher_is_better(name) else 'lower'} is better)"
+            for name, score in self.scores.items()
+        ]
+        lines += ["", *(f"{name:<20}{value}" for name, value in self.protocol.items() if value is not None)]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class RealData:
+    """What the user said about the real data. The rest follows from the model."""
+
+    source: str
+    args: dict[str, Any]
+    resolution: int | None = None
+    samples: int | None = None
+
+    def open(self, group: Group, **image_format: Any) -> TrainingSet:
+        return open_data(data_config(source=self.source, args=self.args, **image_format), group)
+
+
+def score(subject: str, real: RealData, config: EvalConfig, group: Group, trust_code: bool = False) -> Report:
+    """Score a MODEL or a source of images. All ranks call this."""
+    if group.share(names_a_model(subject)):
+        report = _score_model(subject, real, config, group, trust_code)
+    else:
+        report = _score_images(subject, real, config, group)
+    if report.scores["frechet_distance"] == float("inf"):
+        raise UserError(f"{subject} gives values that are not finite, so it has no score. Try an earlier checkpoint.")
+    return report
+
+
+def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group, trust_code: bool) -> Report:
+    model = group.together(lambda: load_model(subject, trust_code, group.device))
+    description = model.description
+    if len(steps := set(group.gather(description.step))) > 1:
+        raise UserError(f"The ranks found different checkpoints in {subject}, of steps {sorted(steps)}. Name one file.")
+    if real.resolution not in (None, description.resolution):
+        raise UserError(
+            f"{subject} is measured at its own resolution, {description.resolution}. Leave out --resolution."
+        )
+    data = real.open(group, resolution=description.resolution, channels=description.channels, fit=description.fit)
+    _require_alike(subject, description.item_shape, real.source, data)
+    evaluator = Evaluator(config, data, len(description.class_names), group, real.samples)
+    return Report(evaluator.evaluate(model.generator), {"step": description.step, **evaluator.protocol(config.samples)})
+
+
+def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group) -> Report:
+    resolution = real.resolution or group.on_leader(lambda: _stored_resolution(subject))
+    data = real.open(group, resolution=resolution)
+    channels = data.item_shape[0] if data.is_images else None
+    images = open_data(data_config(source=subject, resolution=resolution, channels=channels), group)
+    _require_alike(subject, images.item_shape, real.source, data)
+    if len(images) < 2:
+        raise UserError(f"{subject} holds one image, and the metrics compare sets. Give a folder with many.")
+    evaluator = Evaluator(config, data, 0, group, real.samples)
+    return Report(evaluator.evaluate_data(images), evaluator.protocol(min(len(images), config.samples)))
+
+
+def _require_alike(subject: str, shape: tuple[int, ...], source: str, data: TrainingSet) -> None:
+    if tuple(shape) != tuple(data.item_shape):
+        raise UserError(
+            f"The samples of {subject} have shape {tuple(shape)}, and those of {source} {tuple(data.item_shape)}. "
+            "Give --data of the same kind."
+        )
+
+
+def _stored_resolution(subject: str) -> int:
+    """The side of the first image in a folder of samples."""
+    path = Path(subject).expanduser()
+    if not path.exists() and ":" not in subject:
+        raise UserError(f"There is no model or folder of images at '{subject}'. Check the path.")
+    for file in sorted(path.rglob("*")):
+        if file.name != "grid.png":
+            with suppress(OSError), Image.open(file) as image:
+                return min(image.size)
+    raise UserError(f"Cannot tell the size of the images in '{subject}'. Pass --resolution.")
