@@ -1,6 +1,6 @@
-# BigGAN (Brock et al., arXiv:1809.11096), with the CIFAR-10 settings of its author's PyTorch release.
+# BigGAN (Brock et al., arXiv:1809.11096), with the CIFAR-10 settings that its PyTorch ports use.
 # Departures: the shared embedding, hierarchical latents, attention and orthogonal initialisation are the ImageNet
-# model's, which those settings leave out. The batch is 64, not 50, so that it divides among more ranks.
+# model's, which those settings leave out. The batch, which varies among the ports, is 64.
 data:
   conditional: true
 model:

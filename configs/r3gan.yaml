@@ -1,6 +1,6 @@
 # R3GAN (Huang et al., arXiv:2501.05441): the CIFAR-10 configuration, 250 million images long.
 # Each final_* value is reached on a cosine over the burn-in, the first 20 million images.
-# Departure: the learning rate falls on a cosine over the whole run, not over the burn-in.
+# Departures: the learning rate falls over the whole run, not the burn-in; all augmentations share one probability.
 data:
   conditional: true
 model:

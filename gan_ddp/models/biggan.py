@@ -45,6 +45,8 @@ def build(
 
     for layer in weighted_layers(generator) + weighted_layers(discriminator):
         nn.init.orthogonal_(layer.weight)
+        if not isinstance(layer, nn.Embedding) and layer.bias is not None:
+            nn.init.zeros_(layer.bias)
         if layer is not generator.embed:
             spectral_norm(layer)
     return generator, discriminator

@@ -95,6 +95,6 @@ def _is_wanted(ctx: Any, index: int) -> bool:
     if not ctx.needs_input_grad[index]:
         return False
     try:
-        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
     except RuntimeError:  # Raised for a leaf that `autograd.grad` was asked about.
         return True

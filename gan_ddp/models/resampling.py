@@ -72,6 +72,7 @@ def _filter(x: Tensor, taps: int, gain: float, padding: int, stride: int = 1) ->
 
 
 def _linear(x: Tensor, apply: Map, transpose: Map) -> Tensor:
+    x = x.to(memory_format=torch.channels_last)  # A gradient in the other layout would slow every sum that it meets.
     with without_autocast(x):
         return _LinearMap.apply(x, apply, transpose) if uses_own_gradients() else apply(x)
 

@@ -65,7 +65,8 @@ class Mapping(nn.Module):
         if self.embed is None:
             members = torch.ones_like(w[:, 0])[None]
         else:
-            members = (torch.arange(len(self.style_sums), device=w.device)[:, None] == labels).to(w.dtype)
+            classes = torch.arange(len(self.style_sums), device=w.device)
+            members = (classes[:, None] == require_labels(labels)).to(w.dtype)
         with without_autocast(w):
             self.style_sums.addmm_(members, w, beta=MEAN_STYLE_DECAY)
         self.style_counts.mul_(MEAN_STYLE_DECAY).add_(members.sum(1, keepdim=True))
