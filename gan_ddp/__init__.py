@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from gan_ddp.data import load_dataset
     from gan_ddp.errors import TrainingError, UserError
     from gan_ddp.inference.loading import load_generator
+    from gan_ddp.objectives.batch import Batch
     from gan_ddp.objectives.operations import DiscriminatorOperation, GeneratorOperation
     from gan_ddp.training.launch import train
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batch",
     "DiscriminatorOperation",
     "GeneratorOperation",
     "TrainingError",
@@ -25,6 +27,7 @@ __all__ = [
 
 # Imported on first use, so that the model zoo and `--help` do not pay for the trainer.
 _HOMES = {
+    "Batch": "objectives.batch",
     "DiscriminatorOperation": "objectives.operations",
     "GeneratorOperation": "objectives.operations",
     "TrainingError": "errors",

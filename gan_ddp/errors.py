@@ -1,4 +1,4 @@
-"""The two ways a command fails on purpose."""
+"""The ways a command fails on purpose."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,10 @@ class UserError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run cannot go on, through no mistake in the input; the exit status is 1."""
+
+
+class PeerLost(TrainingError):
+    """Another process died or froze. Unlike other errors, it cannot be agreed with the other ranks."""
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

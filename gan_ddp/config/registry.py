@@ -44,11 +44,10 @@ def check_arguments(
     parameters = inspect.signature(factory).parameters.values()
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     settable = {name: parameter for name, parameter in named.items() if name not in supplied}
-    takes_anything = any(p.kind is p.VAR_KEYWORD for p in parameters) and not _inherits_module_init(factory)
     for name in args:
         if name in supplied:
             raise UserError(f"'{key}.{name}' follows from the rest of the configuration. Remove it.")
-        if name not in settable and not takes_anything:
+        if name not in settable and not _takes_anything(factory):
             raise UserError(f"Unknown key '{key}.{name}'. {suggest(name, settable)}")
     for name, parameter in settable.items():
         if parameter.default is parameter.empty and name not in args:
@@ -57,9 +56,10 @@ def check_arguments(
     return {name: _validate(value, hints.get(name, Any), f"{key}.{name}") for name, value in args.items()}
 
 
-def _inherits_module_init(factory: Callable[..., Any]) -> bool:
-    # nn.Module.__init__ declares **kwargs only to reject them.
-    return inspect.isclass(factory) and factory.__init__.__qualname__ == "Module.__init__"
+def _takes_anything(factory: Callable[..., Any]) -> bool:
+    if inspect.isclass(factory) and factory.__init__.__qualname__ == "Module.__init__":
+        return False  # It declares **kwargs only to reject them.
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
 
 
 def _type_hints(factory: Callable[..., Any]) -> dict[str, Any]:
@@ -103,9 +103,14 @@ class Registry(Generic[T]):
             raise UserError(f"The {self.kind} '{name}' must be a class or a function.")
         return found
 
+    def check(self, name: str, args: Mapping[str, Any], key: str, supplied: Collection[str]) -> None:
+        """Refuse what `build` would refuse, without building."""
+        check_arguments(self.find(name), args, key, supplied)
+
     def build(self, name: str, args: Mapping[str, Any], key: str, **context: Any) -> T:
         """Call a factory with the user's `args`, and with those items of `context` that it has parameters for."""
         factory = self.find(name)
         parameters = inspect.signature(factory).parameters
-        wanted = {item: value for item, value in context.items() if item in parameters}
+        takes_anything = _takes_anything(factory)
+        wanted = {item: value for item, value in context.items() if item in parameters or takes_anything}
         return factory(**wanted, **check_arguments(factory, args, key, wanted))

@@ -108,12 +108,13 @@ class TrainConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: PositiveCount | None = None
+    channels_last: bool = True
     tf32: bool = True
     deterministic: bool = False
     compile: bool = False
     sync_batchnorm: bool = False
     timeout_seconds: Positive = 300
-    max_skipped_steps: PositiveCount = 50
+    max_skipped_steps: PositiveCount = 20
     profile: bool = False
 
 

@@ -31,6 +31,11 @@ class Draws:
         self._generator = torch.Generator(self._device if self._device.type == "cuda" else "cpu")
         self._generator.manual_seed(derive_seed(*position))
 
+    @classmethod
+    def from_global_generator(cls, batch_size: int, device: torch.device, dtype: torch.dtype) -> "Draws":
+        """Fresh numbers, for callers who have no position."""
+        return cls((int(torch.randint(2**62, ())),), batch_size, device=device, dtype=dtype)
+
     def fork(self, name: str) -> "Draws":
         """An independent stream. Forks of one name repeat each other."""
         return Draws((*self._position, name), self._batch_size, self._rows, self._device, self._dtype)

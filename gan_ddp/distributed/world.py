@@ -1,10 +1,10 @@
 """Joining the other ranks: NCCL with one GPU a rank where there is CUDA, gloo on the CPU."""
 
-import itertools
 import os
 import re
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,12 +15,11 @@ import torch.distributed as dist
 
 from gan_ddp import console
 from gan_ddp.distributed.group import Group
-from gan_ddp.errors import TrainingError, UserError
+from gan_ddp.errors import PeerLost, TrainingError, UserError
 
 # Ranks import torch at their own pace, so a short collective timeout must not apply to the first meeting.
 _LEAST_JOIN_TIMEOUT = timedelta(seconds=120)
 _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by|Timed out waiting|NCCL.*(timeout|remote)", re.I)
-_joins = itertools.count()
 
 
 @contextmanager
@@ -38,9 +37,11 @@ def join_world(device: str = "auto", timeout_seconds: float = 300) -> Iterator[G
         tensors = dist.new_group(timeout=timeout, backend=backend)
         control = dist.new_group(timeout=timeout, backend="gloo")
         yield Group(dist.get_rank(), dist.get_world_size(), local_rank, local_size, chosen, timeout, tensors, control)
+    except TrainingError:
+        raise
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or _LOST_PEER.search(str(error)):
-            raise TrainingError(
+            raise PeerLost(
                 f"Rank {dist.get_rank()} lost contact with another rank, which died or did not answer within "
                 f"{timeout_seconds:g} s (train.timeout_seconds). Launch the same command again to resume."
             ) from error
@@ -66,8 +67,7 @@ def _start_process_group(backend: str, timeout: timedelta) -> None:
     store: dist.Store
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        # The agent's store outlives its workers, and addresses left by the last attempt would break this one.
-        store = dist.PrefixStore(f"gan_ddp/{_attempt(store, size)}/{next(_joins)}", store)
+        store = dist.PrefixStore(_agree_on_fresh_prefix(dist.PrefixStore("gan_ddp", store), rank, size, timeout), store)
         if "TORCHELASTIC_RUN_ID" in os.environ:
             _exit_with_launcher()
     else:
@@ -75,8 +75,28 @@ def _start_process_group(backend: str, timeout: timedelta) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
-def _attempt(store: dist.Store, size: int) -> str:
-    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+def _agree_on_fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+    """A name for this attempt alone.
+
+    The launcher's store outlives its workers, and addresses left by an earlier attempt would break this one. The
+    restart count will not do as a name: a node that comes back counts from zero.
+    """
+    token = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"hello/{rank}", token)
+        prefix = store.get(f"welcome/{token}").decode()
+        store.set(f"{prefix}/{rank}", "")
+        return prefix
+    deadline = time.monotonic() + timeout.total_seconds()
+    waiting = list(range(1, size))
+    while waiting := [other for other in waiting if not store.check([f"{token}/{other}"])]:
+        if time.monotonic() > deadline:
+            raise PeerLost(f"Rank(s) {waiting} did not start within {timeout.total_seconds():g} s.")
+        for other in waiting:
+            if store.check([f"hello/{other}"]):
+                store.set(f"welcome/{store.get(f'hello/{other}').decode()}", token)
+        time.sleep(0.02)
+    return token
 
 
 @cache

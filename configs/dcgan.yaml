@@ -1,0 +1,16 @@
+# DCGAN: Radford et al., arXiv:1511.06434.
+# Departures: 64 base channels, as is usual, where the paper's figure has 128; normal latents, not uniform;
+# G's update reuses the fakes of D's; samples come from an averaged generator.
+data:
+  resolution: 64
+model:
+  name: dcgan
+  args: {width: 64, latent_dim: 100}
+loss:
+  name: non_saturating
+optim:
+  generator: {name: adam, lr: 2.0e-4, betas: [0.5, 0.999]}
+  discriminator: {name: adam, lr: 2.0e-4, betas: [0.5, 0.999]}
+train:
+  steps: 20000
+  batch_size: 128

@@ -1,0 +1,62 @@
+"""The `gan-ddp` command: picks a subcommand, and turns errors into messages and exit statuses."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from gan_ddp import __version__, console
+from gan_ddp.config.stored import hide_password
+from gan_ddp.errors import PeerLost, TrainingError, UserError, suggest
+
+_COMMANDS = ("train", "sample", "interpolate", "project", "evaluate", "export", "prepare", "models")
+_SECONDS_TO_LET_FIRST_RANK_SPEAK = 30
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{hide_password(message)}. See '{self.prog} --help'.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except (UserError, TrainingError) as error:
+        _report_once(error)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _dispatch(argv: list[str]) -> None:
+    if not argv or argv[0].startswith("-"):
+        _overview().parse_args(argv or ["--help"])
+        raise UserError(f"Name a command first. {suggest('', _COMMANDS)}")
+    if argv[0] not in _COMMANDS:
+        raise UserError(f"Unknown command '{argv[0]}'. {suggest(argv[0], _COMMANDS)}")
+    command = import_module(f"gan_ddp.cli.{argv[0]}")
+    parser = _Parser(prog=f"gan-ddp {argv[0]}", description=command.__doc__)
+    command.add_arguments(parser)
+    command.run(parser.parse_intermixed_args(argv[1:]))
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = _Parser(prog="gan-ddp", description="Train GANs on your own images, and put them to use.")
+    parser.add_argument("--version", action="version", version=f"gan-ddp {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in _COMMANDS:
+        commands.add_parser(name, help=import_module(f"gan_ddp.cli.{name}").__doc__)
+    return parser
+
+
+def _report_once(error: Exception) -> None:
+    """Once a node. torchrun ends the other ranks when the first has spoken; one that is still here was alone in it."""
+    if os.environ.get("LOCAL_RANK", "0") != "0" and not isinstance(error, PeerLost):
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            return
+        time.sleep(_SECONDS_TO_LET_FIRST_RANK_SPEAK)
+    console.report_error(str(error))

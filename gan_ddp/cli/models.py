@@ -1,0 +1,27 @@
+"""List the model zoo and the recipes."""
+
+import argparse
+import inspect
+
+from rich.console import Console
+from rich.table import Table
+
+from gan_ddp.config.loading import list_recipes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(args: argparse.Namespace) -> None:
+    import torch
+
+    from gan_ddp.models.registry import MODELS, get_model
+
+    table = Table("Model", "G", "D", "What it is", box=None, caption="Parameters at 32x32 RGB, without labels.")
+    for name in MODELS.names():
+        with torch.device("meta"):
+            sizes = [f"{sum(weight.numel() for weight in net.parameters()):,}" for net in get_model(name)]
+        table.add_row(name, *sizes, (inspect.getdoc(MODELS.find(name)) or "").partition("\n")[0])
+    Console().print(table)
+    print(f"\nRecipes for --config: {', '.join(list_recipes())}")

@@ -1,0 +1,25 @@
+"""Train a GAN, or resume the run that the same command began."""
+
+import argparse
+
+from gan_ddp.config.loading import DEFAULT_RECIPE, list_recipes, load_config
+from gan_ddp.config.stored import to_yaml
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    recipes = ", ".join(list_recipes())
+    parser.add_argument(
+        "--config", metavar="RECIPE_OR_FILE", help=f"{recipes}, or a YAML file; default {DEFAULT_RECIPE}"
+    )
+    parser.add_argument("--print-config", action="store_true", help="show every key with its value, and do not train")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as data.source=photos train.steps=5000")
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_config(args.config, args.overrides)
+    if args.print_config:
+        print(to_yaml(config), end="")
+        return
+    from gan_ddp.training.launch import train
+
+    train(config)

@@ -1,0 +1,123 @@
+"""Regularisers. Each is an `nn.Module` that maps a `Scene` to a scalar penalty.
+
+`role` is the net that it trains ("discriminator" if absent), and `slopes` the input gradients that it asks for.
+"""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from gan_ddp.config.registry import Registry
+from gan_ddp.config.schema import Fraction, NonNegative
+from gan_ddp.distributed.group import Group
+from gan_ddp.objectives.scene import Scene
+
+
+class RunningMean(nn.Module):
+    """A moving average over all ranks. It moves only between steps, so every micro-batch sees the same value."""
+
+    value: Tensor
+    pending: Tensor
+
+    def __init__(self, decay: float) -> None:
+        super().__init__()
+        self.decay = decay
+        self.register_buffer("value", torch.zeros(()))
+        self.register_buffer("pending", torch.zeros(2))  # Sum and count.
+
+    def observe(self, samples: Tensor) -> None:
+        self.pending[0] += samples.detach().sum()
+        self.pending[1] += samples.numel()
+
+    def advance(self, group: Group, step: int, burn_in: float) -> dict[str, Tensor]:
+        total, count = group.sum_(self.pending)
+        self.value.copy_(torch.where(count > 0, self.value.lerp(total / count, 1 - self.decay), self.value))
+        self.pending.zero_()
+        return {}
+
+
+def _squared_norms(gradient: Tensor) -> Tensor:
+    return gradient.square().reshape(len(gradient), -1).sum(1)
+
+
+def _norms(squares: Tensor) -> Tensor:
+    # The square root has no finite slope at zero.
+    return squares.clamp(min=1e-24).sqrt()
+
+
+class GradientPenalty(nn.Module):
+    """Holds D's slope at 1 between real and fake samples (Gulrajani et al., arXiv:1704.00028)."""
+
+    def __init__(self, weight: NonNegative = 10.0) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, scene: Scene) -> Tensor:
+        mix = scene.batch.draws.fork("gradient_penalty").uniform(*[1] * (scene.reals.ndim - 1))
+        between = scene.fakes.lerp(scene.reals, mix).detach().requires_grad_()
+        (slope,) = torch.autograd.grad(scene.score(between).sum(), between, create_graph=True)
+        return self.weight * (_norms(_squared_norms(slope)) - 1).square().mean()
+
+
+class R1(nn.Module):
+    """Holds D's slope at 0 on real samples (Mescheder et al., arXiv:1801.04406)."""
+
+    slopes: ClassVar[tuple[str]] = ("real",)
+
+    def __init__(
+        self, resolution: int, batch_size: int, gamma: NonNegative | None = None, final_gamma: NonNegative | None = None
+    ) -> None:
+        super().__init__()
+        # The default is the rule of thumb of Karras et al., arXiv:2006.06676.
+        self.gamma = 0.0002 * resolution**2 / batch_size if gamma is None else gamma
+        self.final_gamma = self.gamma if final_gamma is None else final_gamma
+
+    def forward(self, scene: Scene) -> Tensor:
+        gamma = self.gamma + (self.final_gamma - self.gamma) * scene.batch.burn_in
+        return gamma / 2 * _squared_norms(scene.slope(self.slopes[0])).mean()
+
+
+class R2(R1):
+    """Holds D's slope at 0 on fake samples."""
+
+    slopes = ("fake",)
+
+
+class PathLength(nn.Module):
+    """Makes a step in style space change the image equally much everywhere (Karras et al., arXiv:1912.04958)."""
+
+    role = "generator"
+
+    def __init__(self, weight: NonNegative = 2.0, decay: Fraction = 0.99) -> None:
+        super().__init__()
+        self.weight, self.target = weight, RunningMean(decay)
+
+    def forward(self, scene: Scene) -> Tensor:
+        images, styles = scene.generate_with_styles(scene.batch.latents)
+        direction = scene.batch.draws.fork("path_length").normal(*images.shape[1:]) / images.shape[2:].numel() ** 0.5
+        (slope,) = torch.autograd.grad((images * direction).sum(), styles, create_graph=True)
+        layers = styles.shape[1:-1].numel()
+        lengths = _norms(_squared_norms(slope.to(images.dtype)) / layers)
+        self.target.observe(lengths)
+        return self.weight * (lengths - self.target.value).square().mean()
+
+
+class LeCam(nn.Module):
+    """Draws each side's logits toward the other side's running mean (Tseng et al., arXiv:2104.03310)."""
+
+    def __init__(self, weight: NonNegative = 0.3, decay: Fraction = 0.99) -> None:
+        super().__init__()
+        self.weight, self.real_mean, self.fake_mean = weight, RunningMean(decay), RunningMean(decay)
+
+    def forward(self, scene: Scene) -> Tensor:
+        real, fake = scene.both_logits()
+        self.real_mean.observe(real)
+        self.fake_mean.observe(fake)
+        return self.weight * ((real - self.fake_mean.value).square() + (fake - self.real_mean.value).square()).mean()
+
+
+REGULARIZERS: Registry[nn.Module] = Registry(
+    "regulariser",
+    {"gradient_penalty": GradientPenalty, "r1": R1, "r2": R2, "path_length": PathLength, "lecam": LeCam},
+)

@@ -1,0 +1,46 @@
+"""Checkpoints go to disk in the background, one at a time, while training goes on."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+from gan_ddp.runs.checkpoint_file import list_checkpoints, write_checkpoint
+from gan_ddp.runs.folder import writing
+
+
+class CheckpointWriter:
+    def __init__(self, run_dir: Path, keep: int) -> None:
+        self._run_dir, self._keep = run_dir, keep
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._latest: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+
+    def submit(self, state: dict[str, Any], step: int, numbered: bool, best: bool, prune: bool) -> None:
+        """Write `state`, which nobody may change afterwards, as the step's checkpoint, the best one, or both."""
+        self.wait()
+        # The best goes first: a run that resumes from this step will not come by it again.
+        names = ["best.pt"] * best + [f"step-{step:08d}.pt"] * numbered
+        self._latest = self._thread.submit(self._write, state, names, prune)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._latest is not None and self._latest.done() and self._latest.exception() is not None
+
+    def wait(self) -> None:
+        """Return once all is on disk, or raise the reason why it is not."""
+        if self._latest is not None:
+            self._latest.result()
+
+    def _write(self, state: dict[str, Any], names: list[str], prune: bool) -> None:
+        folder = self._run_dir / "checkpoints"
+        for name in names:
+            with writing(folder / name):
+                write_checkpoint(folder / name, state)
+        with writing(folder):
+            for old in list_checkpoints(self._run_dir)[: -self._keep] if prune else []:
+                old.unlink()

@@ -1,0 +1,104 @@
+"""`metrics.jsonl`, TensorBoard and the sample grids. Whatever a lost launch wrote past its checkpoint is taken back."""
+
+import json
+import math
+import os
+from pathlib import Path
+from textwrap import indent
+from typing import Any, Self
+
+from torch import Tensor
+
+from gan_ddp.runs.folder import writing
+from gan_ddp.runs.pictures import save_png
+
+_LAYOUT = {
+    "Training": {
+        "Losses": ["Multiline", ["^loss/"]],
+        "D's scores": ["Multiline", ["^score/real", "^score/fake"]],
+        "Gradient norms": ["Multiline", ["^grad_norm/"]],
+        "Learning rates": ["Multiline", ["^lr/"]],
+        "Images a second": ["Multiline", ["^images_per_second"]],
+    },
+    "Quality": {
+        "Fidelity and variety": ["Multiline", ["^eval/(precision|recall|density|coverage)"]],
+        "Sliced Wasserstein distance": ["Multiline", ["^eval/sliced_wasserstein"]],
+    },
+}
+
+
+class Journal:
+    def __init__(self, run_dir: Path, done: int, config_text: str) -> None:
+        # Only the leader pays for this import.
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._run_dir, self._metrics = run_dir, run_dir / "metrics.jsonl"
+        with writing(run_dir):
+            (run_dir / "samples").mkdir(exist_ok=True)
+            self._forget_after(done)
+            self._board = SummaryWriter(str(run_dir / "tensorboard"), purge_step=done + 1)
+            if done == 0:
+                self._board.add_custom_scalars(_LAYOUT)
+        self._first_launch = done == 0
+        self.add_text("config", indent(config_text, "    "), done + 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            self._board.close()
+        except OSError:
+            if failure is None:
+                raise
+
+    def add_metrics(self, metrics: dict[str, float], step: int, protocol: dict[str, Any] | None = None) -> None:
+        line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with writing(self._metrics), self._metrics.open("a") as file:
+            file.write(json.dumps(line | ({"eval/protocol": protocol} if protocol else {})) + "\n")
+        with writing(self._run_dir / "tensorboard"):
+            for name, value in metrics.items():
+                self._board.add_scalar(name, value, step)
+            self._board.flush()
+
+    def add_samples(self, grid: Tensor, step: int) -> None:
+        path = self._run_dir / "samples" / f"step-{step:08d}.png"
+        with writing(path):
+            save_png(grid, path)
+        self._add_picture("samples", grid, step)
+
+    def add_reals(self, grid: Tensor) -> None:
+        if self._first_launch:
+            self._add_picture("reals", grid, step=1)
+
+    def add_text(self, name: str, text: str, step: int) -> None:
+        with writing(self._run_dir / "tensorboard"):
+            self._board.add_text(name, text, step)
+            self._board.flush()
+
+    def _add_picture(self, name: str, picture: Tensor, step: int) -> None:
+        with writing(self._run_dir / "tensorboard"):
+            self._board.add_image(name, picture, step)
+            self._board.flush()
+
+    def _forget_after(self, done: int) -> None:
+        for grid in (self._run_dir / "samples").glob("step-*.png"):
+            if grid.stem[5:].isdigit() and int(grid.stem[5:]) > done:
+                grid.unlink()
+        if not self._metrics.exists():
+            return
+        kept = 0
+        with self._metrics.open("rb") as lines:
+            for line in lines:
+                if _step_of(line) > done:
+                    break
+                kept += len(line)
+        os.truncate(self._metrics, kept)
+
+
+def _step_of(line: bytes) -> float:
+    """A line that was cut short belongs to no step that was kept."""
+    try:
+        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return math.inf

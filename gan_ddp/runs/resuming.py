@@ -1,0 +1,39 @@
+"""Which changes to the configuration a run can take when it resumes."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from gan_ddp.config.schema import Config
+from gan_ddp.config.stored import flatten, to_plain
+from gan_ddp.errors import UserError
+
+# These make it another run, or change what the stored state means.
+_FIXED = (
+    "run.seed",
+    "model.*",
+    "loss.name",
+    *(f"data.{key}" for key in ("resolution", "channels", "conditional", "fit")),
+    *(f"optim.*.{key}" for key in ("name", "amsgrad", "centered", "momentum")),
+)
+
+
+def check_changes(checkpoint: dict[str, Any], config: dict[str, Any], data: dict[str, Any], folder: Path) -> list[str]:
+    """Refuse a change that would spoil the run, and describe the harmless ones."""
+    # Through the schema, so that keys which are newer than the checkpoint have their defaults.
+    before, now = flatten(to_plain(Config.model_validate(checkpoint["config"]))), flatten(config)
+    changes = {
+        key: f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+    }
+    spoiling = [change for key, change in changes.items() if any(fnmatchcase(key, fixed) for fixed in _FIXED)]
+    same_preparation = not changes.keys() & {"data.resolution", "data.channels", "data.fit"}
+    if same_preparation and checkpoint["data"]["fingerprint"] != data["fingerprint"]:
+        spoiling.append(changes.get("data.source", f"data.source: the contents of {now['data.source']} have changed"))
+    if spoiling:
+        raise UserError(
+            f"{folder} holds a run that cannot go on with these changes: {'; '.join(spoiling)}. Choose another run.dir "
+            "to start a new run; run.init_from can start it from this one's weights."
+        )
+    return [f"  changed {change}" for change in changes.values()]

@@ -1,0 +1,88 @@
+"""An optimizer step that a non-finite gradient cannot harm, decided on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from gan_ddp.objectives.scene import unwrap
+from gan_ddp.strategies.optimizers import OptimizerFactory
+
+
+def trained_parameters(net: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in unwrap(net).named_parameters() if parameter.requires_grad}
+
+
+def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(gradients))))
+
+
+class GuardedOptimizer:
+    """One net's optimizer. Its state is stored by parameter name, so that any strategy can resume it."""
+
+    def __init__(self, net: nn.Module, factory: OptimizerFactory) -> None:
+        self.parameters = trained_parameters(net)
+        self.optimizer = factory(list(self.parameters.values()))
+
+    @property
+    def local(self) -> optim.Optimizer:
+        """The torch optimizer that holds this process's state."""
+        return self.optimizer
+
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+
+    def set_options(self, options: dict[str, Any]) -> None:
+        for group in self.optimizer.param_groups:
+            group.update(options)
+
+    def step(self, finite: Tensor) -> None:
+        """Step if `finite`, and else change nothing. Either way the gradients are gone afterwards."""
+        with torch.profiler.record_function("optimizer"):
+            if self.local.defaults.get("fused"):
+                self._step_fused(finite)
+            else:
+                self._step_and_undo(finite)
+        self.optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        state = self.local.state
+        return {name: state[parameter] for name, parameter in self.parameters.items() if state.get(parameter)}
+
+    def load_state_dict(self, saved: dict[str, dict[str, Any]]) -> None:
+        names = {parameter: name for name, parameter in self.parameters.items()}
+        held = [parameter for group in self.local.param_groups for parameter in group["params"]]
+        state = {
+            index: {key: _laid_out_like(parameter, value) for key, value in saved[names[parameter]].items()}
+            for index, parameter in enumerate(held)
+            if names[parameter] in saved
+        }
+        self.local.load_state_dict({"state": state, "param_groups": self.local.state_dict()["param_groups"]})
+
+    def _step_fused(self, finite: Tensor) -> None:
+        if self.local.defaults.get("momentum") and not self.local.state:
+            # Fused SGD would leave its buffers uninitialised if its first step were skipped.
+            for group in self.local.param_groups:
+                for parameter in group["params"]:
+                    self.local.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        self.local.found_inf = (~finite).float()  # type: ignore[attr-defined]
+        self.optimizer.step()
+
+    @torch.no_grad()
+    def _step_and_undo(self, finite: Tensor) -> None:
+        state = [value for entry in self.local.state.values() for value in entry.values() if torch.is_tensor(value)]
+        tensors = [tensor for tensor in [*self.parameters.values(), *state] if tensor.device == finite.device]
+        before = [tensor.clone() for tensor in tensors]
+        for gradient in self.gradients():
+            gradient.masked_fill_(~finite, 0)  # State that this step creates has no "before".
+        self.optimizer.step()
+        for tensor, old in zip(tensors, before, strict=True):
+            torch.where(finite, tensor, old, out=tensor)
+
+
+def _laid_out_like(parameter: Tensor, value: Any) -> Any:
+    """Fused kernels walk a parameter and its state in memory order, so the two must have the same strides."""
+    if torch.is_tensor(value) and value.ndim > 0 and value.shape == parameter.shape:
+        return torch.empty_like(parameter).copy_(value)
+    return value

@@ -1,0 +1,100 @@
+"""Fitting the process to its hardware: precision, threads, kernels and the allocator."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from gan_ddp.config.schema import TrainConfig
+from gan_ddp.distributed.group import Group
+
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    device: torch.device
+
+    @classmethod
+    def choose(cls, wanted: str, group: Group) -> "Precision":
+        if wanted == "auto":
+            wanted = "fp32" if group.any(not has_native_bf16(group.device)) else "bf16"
+        return cls(wanted, group.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of weights and inputs."""
+        return torch.float64 if self.name == "fp64" else torch.float32
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.name not in _AUTOCAST_TYPES:
+            return nullcontext()
+        return torch.autocast(self.device.type, _AUTOCAST_TYPES[self.name])
+
+    def place(self, net: nn.Module, channels_last: bool = False) -> nn.Module:
+        net.to(self.device, self.dtype)
+        if channels_last:
+            for parameter in net.parameters():
+                if parameter.ndim == 4:
+                    parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        return net
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def tuned(config: TrainConfig, group: Group) -> Iterator[None]:
+    """Set torch's global switches for a run, and put them back after it."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    switches = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+    torch.set_num_threads(config.threads or _threads_per_rank(group.local_size))
+    if group.device.type == "cuda":
+        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = not config.deterministic, config.tf32, config.tf32
+        if config.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True, warn_only=True)
+    else:
+        _keep_freed_memory()
+    try:
+        with torch.random.fork_rng(devices=[group.device] if group.device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        if group.device.type == "cuda":
+            cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = switches
+            torch.use_deterministic_algorithms(deterministic)
+
+
+def _threads_per_rank(ranks: int) -> int:
+    # torchrun sets OMP_NUM_THREADS=1 for several ranks, however many cores there are. Any other value is the user's.
+    if ranks == 1 or os.environ.get("OMP_NUM_THREADS", "1") != "1":
+        return torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        cores //= 1 + int(Path("/sys/devices/system/cpu/smt/active").read_text())
+    with suppress(OSError, ValueError):  # A container's quota.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, quota // period)
+    return max(cores // ranks, 1)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large freed blocks back to the kernel, so each step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 1 << 30)

@@ -1,0 +1,123 @@
+"""Learning rates and other scheduled values. They depend on the step alone, and on metrics that all ranks share."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from gan_ddp.config.registry import Registry
+from gan_ddp.config.schema import Config, Count, Fraction, NonNegative, OptimizerConfig, PositiveCount
+from gan_ddp.evaluation.evaluator import higher_is_better
+from gan_ddp.objectives.batch import Role
+from gan_ddp.objectives.objective import Objective
+from gan_ddp.strategies.optimizers import DEFAULT_BETAS
+
+# Maps the steps done since warm-up, and the steps that there are after it, to a multiple of the learning rate.
+Shape = Callable[[float, int], float]
+
+
+def constant() -> Shape:
+    return lambda done, total: 1.0
+
+
+def linear(final_factor: Fraction = 0.0) -> Shape:
+    return lambda done, total: 1 + (final_factor - 1) * min(done / total, 1)
+
+
+def cosine(final_factor: Fraction = 0.0) -> Shape:
+    return lambda done, total: 1 + (final_factor - 1) * _ease(done / total)
+
+
+def stepwise(every: PositiveCount = 10_000, factor: Fraction = 0.5) -> Shape:
+    return lambda done, total: factor ** (done // every)
+
+
+def _ease(progress: float) -> float:
+    return (1 - math.cos(math.pi * min(progress, 1))) / 2
+
+
+class Plateau:
+    """`ReduceLROnPlateau`, acting on a stand-in optimizer whose rate is the multiple."""
+
+    def __init__(
+        self,
+        metric: str | None = None,
+        mode: Literal["auto", "min", "max"] = "auto",
+        factor: Annotated[float, Field(gt=0, lt=1)] = 0.5,
+        patience: Count = 3,
+        threshold: NonNegative = 1e-4,
+        cooldown: Count = 0,
+        min_factor: Fraction = 0.0,
+    ) -> None:
+        self.metric, self._mode = metric, mode
+        self._stand_in = torch.optim.SGD([torch.zeros(())], lr=1.0)
+        self._scheduler = ReduceLROnPlateau(
+            self._stand_in, factor=factor, patience=patience, threshold=threshold, cooldown=cooldown, min_lr=min_factor
+        )
+
+    def __call__(self, done: float, total: int) -> float:
+        return self._stand_in.param_groups[0]["lr"]
+
+    def follow(self, metric: str) -> None:
+        self.metric = metric
+        rising = self._mode == "max" or (self._mode == "auto" and higher_is_better(metric))
+        self._scheduler.mode, self._scheduler.best = ("max", -math.inf) if rising else ("min", math.inf)
+
+    def observe(self, metrics: dict[str, float]) -> None:
+        if self.metric in metrics:
+            self._scheduler.step(metrics[self.metric])
+
+    def state_dict(self) -> dict[str, Any]:
+        history = {key: getattr(self._scheduler, key) for key in ("best", "num_bad_epochs", "cooldown_counter")}
+        return {"multiple": self(0, 1), "followed": [self.metric, self._scheduler.mode], "history": history}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stand_in.param_groups[0]["lr"] = state["multiple"]
+        if state["followed"] == [self.metric, self._scheduler.mode]:
+            self._scheduler.load_state_dict(state["history"])
+
+
+SCHEDULES: Registry[Shape] = Registry(
+    "schedule", {"constant": constant, "linear": linear, "cosine": cosine, "step": stepwise, "plateau": Plateau}
+)
+
+
+class Schedule:
+    def __init__(self, config: Config, objective: Objective) -> None:
+        self._config, self._objective = config, objective
+        self._shape = SCHEDULES.build(config.schedule.name, config.schedule.arguments, "schedule")
+        self.plateau = self._shape if isinstance(self._shape, Plateau) else None
+
+    def burn_in(self, step: float) -> float:
+        """How far the `final_*` values have taken over, from 0 to 1."""
+        return _ease((step - 1) / (self._config.train.burn_in * self._config.train.steps))
+
+    def options(self, role: Role, step: float) -> dict[str, Any]:
+        """An optimizer's options for a step, counted from 1."""
+        optimizer: OptimizerConfig = getattr(self._config.optim, role)
+        rate = optimizer.lr * self._multiple(step)
+        if optimizer.name not in ("adam", "adamw"):
+            return {"lr": rate}
+        beta1, beta2 = map(float, optimizer.arguments.get("betas", DEFAULT_BETAS))
+        if optimizer.final_beta2 is not None:
+            beta2 += (optimizer.final_beta2 - beta2) * self.burn_in(step)
+        # Lazy regularisers add updates, and Adam moves equally far in each (Karras et al., arXiv:1912.04958).
+        updates = self._config.train.d_steps if role == "discriminator" else 1
+        lazy_updates = sum(1 / every for every in self._objective.regularizers_by_interval(role) if every > 1)
+        share = updates / (updates + lazy_updates)
+        return {"lr": rate * share, "betas": (beta1**share, beta2**share)}
+
+    def _multiple(self, step: float) -> float:
+        warmup = self._config.schedule.warmup_steps
+        after_warmup = self._shape(max(step - 1 - warmup, 0), max(self._config.train.steps - warmup, 1))
+        return after_warmup * min(step / warmup, 1) if warmup else after_warmup
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"plateau": self.plateau.state_dict()} if self.plateau else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.plateau and "plateau" in state:
+            self.plateau.load_state_dict(state["plateau"])

@@ -1,0 +1,36 @@
+"""Requests to stop, from Ctrl-C, a scheduler or a launcher."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._received_at: float | None = None
+
+    def received(self) -> bool:
+        return self._received_at is not None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Note signals, so that the loop can finish its step and save."""
+        allowed = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, self._note) for number in _SIGNALS if allowed}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self._received_at is None:
+            self._received_at = time.monotonic()
+        # A second Ctrl-C means "now". One within a second is the launcher passing on the first.
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
+            raise KeyboardInterrupt

@@ -1,0 +1,50 @@
+"""Means of the training statistics since the last logged step. They stay on the device until then."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gan_ddp.distributed.group import Group
+
+_Sums = list[tuple[list[str], list[float]]]
+
+
+class Statistics:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._sums: dict[tuple[str, ...], Tensor] = {}  # One sum a name, then their common weight.
+
+    def add(self, values: dict[str, Tensor], samples: int, valid: Tensor | None = None) -> None:
+        if not values:
+            return
+        row = torch.stack([*values.values(), torch.ones((), device=self._device)]).double() * samples
+        row = row if valid is None else torch.where(valid, row, 0)
+        names = tuple(values)
+        self._sums[names] = self._sums[names] + row if names in self._sums else row
+
+    def means(self, group: Group) -> dict[str, float]:
+        """Over all ranks, weighted by sample count. Every rank gets the same numbers."""
+        totals: dict[str, float] = defaultdict(float)
+        weights: dict[str, float] = defaultdict(float)
+        for sums in group.gather(self._as_lists()):
+            for names, (*values, weight) in sums:
+                for name, value in zip(names, values, strict=True):
+                    totals[name] += value
+                    weights[name] += weight
+        return {name: totals[name] / weight for name, weight in sorted(weights.items()) if weight}
+
+    def clear(self) -> None:
+        self._sums = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": self._as_lists()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sums = {
+            tuple(names): torch.tensor(sums, dtype=torch.float64, device=self._device) for names, sums in state["sums"]
+        }
+
+    def _as_lists(self) -> _Sums:
+        return [(list(names), sums.tolist()) for names, sums in self._sums.items()]
