@@ -1,6 +1,7 @@
 """Matching the rows of label files to the images beside them."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -78,12 +79,16 @@ def _stem(name: str) -> str:
 
 
 def _likely_typos(class_names: list[str]) -> list[str]:
-    spellings = _grouped((name.casefold(), name) for name in class_names).values()
-    return [
-        f"The labels {' and '.join(map(repr, names))} differ only in case, and count as different classes."
-        for names in spellings
-        if len(names) > 1 and len(names[0]) > 1  # In a set of letters, 'A' and 'a' are meant to differ.
+    spellings = _grouped((re.sub(r"[\W_]", "", name.casefold()), name) for name in class_names)
+    notes = [
+        f"The labels {' and '.join(map(repr, names))} look alike, but count as different classes."
+        for letters, names in spellings.items()
+        if len(names) > 1 and len(letters) > 1  # In a set of characters, 'A' and 'a' are meant to differ.
     ]
+    words = [name for name in class_names if not name.lstrip("-").isdigit()]
+    if 0 < 2 * len(words) < len(class_names):
+        notes.append(f"Most labels are numbers, but {words[0]!r} is not, so all of them are taken as names.")
+    return notes[:5]
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

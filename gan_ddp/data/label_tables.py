@@ -7,14 +7,17 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from gan_ddp.errors import UserError, suggest
 
 _FILE_COLUMNS = ("filename", "file", "path", "filepath", "image", "imagepath", "imagefilename")
 _LABEL_COLUMNS = ("label", "labels", "class", "classname", "category")
-_BLANKS = ("", "#n/a", "n/a", "nan", "null")
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
+_BLANKS = ("", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#value!")
+# "1.000" stays a name: it is one in some countries, and a thousand in others.
+_NUMBER = re.compile(r"(?!.*[.,]000$)[+-]?[0-9]{1,18}([.,][0-9]+)?([eE][+-][0-9]{1,2})?")
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a\0"))
 
 
 class Row(NamedTuple):
@@ -150,9 +153,9 @@ def _label(place: str, value: Any) -> int | str | None:
         return value.index(1)
     if isinstance(value, list | dict):
         raise NoClasses(f"{place} has several values for a label, not one class, so labels are not used.")
-    text = "" if value is None else " ".join(_clean(str(value)).split())
+    text = "" if value is None else " ".join(unicodedata.normalize("NFKC", str(value)).split())
     if text.lower() in _BLANKS:
         return None
-    # "1.000" stays a name: it is one in some countries, and a thousand in others.
-    whole = re.fullmatch(r"([+-]?[0-9]{1,18})([.,]0{1,2}|[.,]0{4,})?", text)
-    return int(whole[1]) if whole else text
+    if _NUMBER.fullmatch(text) and (number := Decimal(text.replace(",", "."))) == number.to_integral_value():
+        return int(number)
+    return text

@@ -1,0 +1,87 @@
+import unicodedata
+
+import pytest
+from picture_files import greys, named, write_files
+
+from gan_ddp import UserError, load_dataset
+
+IMAGES = {"a.png": 10, "more/b c.png": 20, unicodedata.normalize("NFD", "été.png"): 30}
+EXPECTED = {10: "cat", 20: "dog", 30: "café"}
+CSV = "file_name,label\na.png,cat\nmore/b c.png,dog\nété.png,café\n"
+JSONL = "".join('{{"file_name": "{}", "label": "{}"}}\n'.format(*line.split(",")) for line in CSV.splitlines()[1:])
+
+SAME_AS_CLEAN = {
+    "clean": CSV,
+    "byte-order mark and CRLF": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16 with tabs": CSV.replace(",", "\t").encode("utf-16"),
+    "Windows-1252": CSV.encode("cp1252"),
+    "semicolons": "sep=;\n" + CSV.replace(",", ";"),
+    "title and empty rows": "Pets, 2024\n\n" + CSV.replace("\n", "\n,\n\n"),
+    "header in another case": CSV.replace("file_name,label", "File Name,LABEL"),
+    "spaces and quotes": CSV.replace(",", ' , "').replace("\n", '"\n'),
+    "other columns first": "".join(f"{number},{line},\n" for number, line in enumerate(CSV.splitlines())),
+    "Windows paths": CSV.replace("more/", ".\\more\\").replace("a.png", "C:\\pets\\A.PNG"),
+    "bare names": CSV.replace("more/", "").replace("a.png", "a"),
+    "pasted twice": CSV + CSV,
+}
+
+
+@pytest.mark.parametrize("variant", SAME_AS_CLEAN)
+def test_csv_as_people_save_it(tmp_path, variant, capsys):
+    assert named(load_dataset(write_files(tmp_path, IMAGES | {"metadata.csv": SAME_AS_CLEAN[variant]}), 4)) == EXPECTED
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", [JSONL, "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace("label", "Label")])
+def test_jsonl(tmp_path, text):
+    assert named(load_dataset(write_files(tmp_path, IMAGES | {"Metadata.jsonl": text}), 4)) == EXPECTED
+
+
+def test_numbers_are_class_indices_however_they_are_spelt(tmp_path):
+    text = CSV.replace(",", ";").replace("cat", "10.0").replace("dog", "2,0").replace("café", "1.00E+00")
+    data = load_dataset(write_files(tmp_path, IMAGES | {"metadata.csv": text}), 4)
+    assert {int(image[0, 0, 0]): label for image, label in data} == {10: 10, 20: 2, 30: 1}
+
+
+def test_each_folder_may_have_its_own_file(tmp_path):
+    files = {"x/a.png": 1, "x/metadata.csv": "file_name,label\na.png,p", "y/a.png": 2}
+    write_files(tmp_path, files | {"y/metadata.csv": "file_name,label\na.png,q"})
+    assert named(load_dataset(tmp_path, 4)) == {1: "p", 2: "q"}
+
+
+def test_gaps_and_likely_typos_are_named(tmp_path, capsys):
+    text = "file_name,label\na.png,cat\ngone.png,dog\nété.png,Cat.\n"
+    assert named(load_dataset(write_files(tmp_path, IMAGES | {"metadata.csv": text}), 4)) == {10: "cat", 30: "Cat."}
+    report = capsys.readouterr().err
+    assert "more/b c.png: it has no label" in report and "line 3: 'gone.png'" in report
+    assert "'Cat.' and 'cat' look alike" in report
+
+
+def test_another_column_can_be_the_label(tmp_path):
+    write_files(tmp_path, IMAGES | {"metadata.csv": CSV.replace("label", "Species")})
+    assert load_dataset(tmp_path, 4).class_names == []
+    assert named(load_dataset(tmp_path, 4, args={"label_column": "species"})) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("metadata.csv", "", "no header"),
+        ("metadata.csv", "file_name,label\n", "no rows"),
+        (
+            "metadata.csv",
+            CSV + "a.png,dog\n",
+            r"both 'cat' \(metadata.csv, line 2\) and 'dog' \(metadata.csv, line 5\)",
+        ),
+        ("metadata.csv", CSV + "a.png,cat,tabby\n", "line 5 has more cells"),
+        ("metadata.csv", "file_name,label,Label\n", "two 'label' columns"),
+        ("metadata.csv", "file_name,label\nz.png,cat\n", "No row names an image"),
+        ("metadata.jsonl", JSONL + "{oops}", "line 4 is not valid JSON"),
+        ("dataset.json", '{"labels": [1, 2]}', "pairs"),
+    ],
+)
+def test_ambiguous_files_are_refused_unless_labels_are_off(tmp_path, name, text, message):
+    write_files(tmp_path, IMAGES | {name: text})
+    with pytest.raises(UserError, match=message):
+        load_dataset(tmp_path, 4)
+    assert sorted(greys(load_dataset(tmp_path, 4, args={"labels": False}))) == [10, 20, 30]
