@@ -76,7 +76,7 @@ class Discriminator(nn.Module):
             self.stages.append(
                 nn.Sequential(_transition(inputs, outputs), *_stage(outputs, blocks, group_size, len(widths)))
             )
-        self.basis = _initialised(nn.Conv2d(width, width, 4, groups=width, bias=False))
+        self.basis = Match(width)
         self.score = _initialised(nn.Linear(width, width if num_classes else 1, bias=False))
         self.embed = _embedding(num_classes, width, gain=width**-0.5)
 
@@ -85,8 +85,7 @@ class Discriminator(nn.Module):
         for level, stage in enumerate(self.stages):
             x = stage(bilinear_down(x) if level else x)
         with without_autocast(x):
-            # The depthwise convolution has one position, so it is a weighted sum.
-            scores = self.score((widen(x) * self.basis.weight.squeeze(1)).sum((2, 3)))
+            scores = self.score(self.basis(x))
         return scores.squeeze(1) if self.embed is None else (scores * self.embed(require_labels(labels))).sum(1)
 
 
@@ -107,6 +106,17 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.contract(self.mix(self.expand(x))).add_(x)
+
+
+class Match(nn.Module):
+    """A depthwise 4x4 convolution of a 4x4 map. It has one position, so it is a weighted sum."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(width, 4, 4) / 4)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (widen(x) * self.weight).sum((2, 3))
 
 
 def _stage(width: int, blocks: int, group_size: int, stages: int) -> nn.Sequential:

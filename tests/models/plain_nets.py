@@ -173,7 +173,7 @@ def r3gan_discriminator(D, x, labels):
     x = stock(D.from_image, x)
     for level, (layer, *blocks) in enumerate(D.stages):
         x = bottlenecks(blocks, transition(layer, filter_down(x) if level else x))
-    scores = D.score(D.basis(x).flatten(1))
+    scores = D.score(F.conv2d(x, D.basis.weight[:, None], groups=x.shape[1]).flatten(1))
     return scores[:, 0] if labels is None else (scores * D.embed(labels)).sum(1)
 
 
