@@ -1,6 +1,6 @@
 # R3GAN (Huang et al., arXiv:2501.05441): the CIFAR-10 configuration, 250 million images long.
 # Each final_* value is reached on a cosine over the burn-in, the first 20 million images.
-# Departures: the learning rate falls over the whole run, not the burn-in; all augmentations share one probability.
+# Departure: all augmentations share one probability.
 data:
   conditional: true
 model:
@@ -15,7 +15,7 @@ augment: {name: ada, groups: [blit, geometric, color, cutout], probability: 0.0,
 optim:
   generator: {name: adam, lr: 2.0e-4, betas: [0.0, 0.9], final_beta2: 0.99}
   discriminator: {name: adam, lr: 2.0e-4, betas: [0.0, 0.9], final_beta2: 0.99}
-schedule: {name: cosine, final_factor: 0.25}
+schedule: {name: cosine, final_factor: 0.25, span: 0.08}
 ema: {half_life_images: 0, final_half_life_images: 5000000, rampup: null}
 train:
   steps: 488000

@@ -1,14 +1,15 @@
 # StyleGAN2-ADA (Karras et al., arXiv:2006.06676): the CIFAR-10 configuration, 100 million images long.
-# It does without style mixing and path length. For larger images the paper has both, and so should you:
-#   model.args.style_mixing=0.9 loss.regularizers.path_length.weight=2 loss.regularizers.path_length.every=4
-#   loss.regularizers.r1.gamma=null (which derives gamma from the resolution and the batch)
+# Departures, so that it suits any data: style mixing and path length are on, as in the paper's other configurations,
+# and R1's gamma follows from the resolution and the batch. For the paper's CIFAR-10 settings, add
+#   model.args.style_mixing=0 loss.regularizers.path_length=null loss.regularizers.r1.gamma=0.01
 model:
   name: stylegan2
-  args: {width: 512, mapping_layers: 2, style_mixing: 0.0, deviation_group: 32}
+  args: {width: 512, mapping_layers: 2, style_mixing: 0.9, deviation_group: 32}
 loss:
   name: non_saturating
   regularizers:
-    r1: {gamma: 0.01, every: 16}
+    r1: {every: 16}
+    path_length: {weight: 2, every: 4}
 augment: {name: ada, target: 0.6, ramp_images: 500000}
 optim:
   generator: {name: adam, lr: 2.5e-3, betas: [0.0, 0.99], eps: 1.0e-8}

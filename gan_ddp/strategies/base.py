@@ -14,6 +14,7 @@ from gan_ddp.objectives.batch import Result, Role
 from gan_ddp.strategies.loss_scale import LossScale
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.stepping import GuardedOptimizer
+from gan_ddp.strategies.tensors import take_gradients
 
 # Computes one micro-batch's loss, weighted so that a rank's losses add up to its mean loss.
 Closure = Callable[[], Result]
@@ -47,6 +48,7 @@ class Strategy(ABC):
         self.workers: Group | None = world  # The ranks that split a batch; None on a server.
         self.worker_count = world.size
         self.keeps_records = True  # Whether `group` owns the run folder.
+        self.counters: dict[str, int] = {}  # Logged as they stand.
         self.nets: dict[Role, nn.Module] = {}
         self.optimizers: dict[Role, GuardedOptimizer] = {}
 
@@ -83,6 +85,7 @@ class Strategy(ABC):
         return {
             "optimizers": {role: optimizer.state_dict() for role, optimizer in self.optimizers.items()},
             "loss_scales": {role: scale.state_dict() for role, scale in self.loss_scales.items()},
+            "counters": self.counters,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -90,6 +93,7 @@ class Strategy(ABC):
             optimizer.load_state_dict(state["optimizers"][role])
         for role, scale in self.loss_scales.items():
             scale.load_state_dict(state["loss_scales"][role])
+        self.counters = {name: state["counters"].get(name, count) for name, count in self.counters.items()}
 
     def close(self, failed: bool) -> None:  # noqa: B027
         """Release what the strategy holds outside this process."""
@@ -112,6 +116,14 @@ class Strategy(ABC):
             self.loss_scales[role].scale(loss).backward()
         for name, value in statistics.items():
             totals[name] = totals[name] + value if name in totals else value
+
+    def _local_gradients(self, role: Role, closures: Sequence[Closure], totals: dict[str, Tensor]) -> dict[str, Tensor]:
+        """This worker's own accumulated gradient, to be sent to a server."""
+        for closure in closures:
+            self._backward(role, closure, totals)
+        gradients = take_gradients(self.nets[role])
+        self.loss_scales[role].unscale_(list(gradients.values()))
+        return gradients
 
 
 def norm_key(role: Role) -> str:

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from gan_ddp.config.schema import Positive
 from gan_ddp.distributed.group import Group
 from gan_ddp.objectives.batch import Role
 from gan_ddp.strategies.base import Closure, Outcome, Strategy, norm_key
-from gan_ddp.strategies.stepping import gradient_norm, trained_parameters
+from gan_ddp.strategies.tensors import gradient_norm, trained_parameters
 
 # Broadcasting buffers at each forward costs a collective, and breaks two forwards before one backward.
 _BUFFER_SWITCH = next(
@@ -27,7 +26,7 @@ _BUFFER_SWITCH = next(
 
 
 class DDPStrategy(Strategy):
-    def __init__(self, world: Group, bucket_megabytes: Positive = 8, compress_gradients: bool = False) -> None:
+    def __init__(self, world: Group, bucket_megabytes: float, compress_gradients: bool) -> None:
         super().__init__(world)
         self._bucket_megabytes, self._compress_gradients = bucket_megabytes, compress_gradients
 

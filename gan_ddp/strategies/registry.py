@@ -1,12 +1,49 @@
-"""Strategies by name. Each is imported only when chosen."""
+"""Strategies by name. Their functions' parameters are the keys beside `strategy.name`.
+
+Redis and RPC are imported only when chosen.
+"""
+
+from typing import Literal
 
 from gan_ddp.config.registry import Registry
-from gan_ddp.config.schema import StrategyConfig
+from gan_ddp.config.schema import Count, Positive, StrategyConfig
 from gan_ddp.distributed.group import Group
+from gan_ddp.errors import require_extra
+from gan_ddp.strategies.adascale import AdaScaleStrategy
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.ddp import DDPStrategy
+from gan_ddp.strategies.parameter_server import CollectiveServer
+from gan_ddp.strategies.zero import ZeroStrategy
 
-STRATEGIES: Registry[Strategy] = Registry("strategy", {"ddp": DDPStrategy})
+
+def _ddp(
+    world: Group, bucket_megabytes: Positive = 8, compress_gradients: bool = False, adascale: bool = False
+) -> Strategy:
+    return (AdaScaleStrategy if adascale else DDPStrategy)(world, bucket_megabytes, compress_gradients)
+
+
+def _zero(world: Group, bucket_megabytes: Positive = 8, compress_gradients: bool = False) -> Strategy:
+    return ZeroStrategy(world, bucket_megabytes, compress_gradients)
+
+
+def _rpc(world: Group) -> Strategy:
+    from gan_ddp.strategies.rpc_server import RpcServer
+
+    return RpcServer(world)
+
+
+def _redis(
+    world: Group, url: str | None = None, role: Literal["auto", "worker"] = "auto", max_staleness: Count = 8
+) -> Strategy:
+    require_extra("redis", "redis", "strategy.name=redis")
+    from gan_ddp.strategies.redis_launch import take_redis_role
+
+    return take_redis_role(world, url, role, max_staleness)
+
+
+STRATEGIES: Registry[Strategy] = Registry(
+    "strategy", {"ddp": _ddp, "zero": _zero, "ps": CollectiveServer, "redis": _redis, "rpc": _rpc}
+)
 
 
 def build_strategy(config: StrategyConfig, world: Group) -> Strategy:

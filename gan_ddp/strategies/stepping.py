@@ -1,21 +1,12 @@
 """An optimizer step that a non-finite gradient cannot harm, decided on the device."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
-from gan_ddp.objectives.scene import unwrap
 from gan_ddp.strategies.optimizers import OptimizerFactory
-
-
-def trained_parameters(net: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in unwrap(net).named_parameters() if parameter.requires_grad}
-
-
-def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(gradients))))
+from gan_ddp.strategies.tensors import laid_out_like, trained_parameters
 
 
 class GuardedOptimizer:
@@ -54,7 +45,7 @@ class GuardedOptimizer:
         names = {parameter: name for name, parameter in self.parameters.items()}
         held = [parameter for group in self.local.param_groups for parameter in group["params"]]
         state = {
-            index: {key: _laid_out_like(parameter, value) for key, value in saved[names[parameter]].items()}
+            index: {key: _restored(parameter, value) for key, value in saved[names[parameter]].items()}
             for index, parameter in enumerate(held)
             if names[parameter] in saved
         }
@@ -81,8 +72,6 @@ class GuardedOptimizer:
             torch.where(finite, tensor, old, out=tensor)
 
 
-def _laid_out_like(parameter: Tensor, value: Any) -> Any:
-    """Fused kernels walk a parameter and its state in memory order, so the two must have the same strides."""
-    if torch.is_tensor(value) and value.ndim > 0 and value.shape == parameter.shape:
-        return torch.empty_like(parameter).copy_(value)
-    return value
+def _restored(parameter: Tensor, value: Any) -> Any:
+    is_moment = torch.is_tensor(value) and value.ndim > 0 and value.shape == parameter.shape
+    return laid_out_like(parameter, value) if is_moment else value

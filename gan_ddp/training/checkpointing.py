@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from gan_ddp.config.stored import to_plain
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
+from gan_ddp.strategies.tensors import stored_buffers
 from gan_ddp.training.build import Parts
-from gan_ddp.training.guards import check_replicas, stored_buffers
+from gan_ddp.training.guards import check_replicas
 from gan_ddp.training.monitor import BestScore
 from gan_ddp.training.trainer import Trainer
 

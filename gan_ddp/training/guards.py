@@ -10,13 +10,7 @@ from gan_ddp import console
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import TrainingError
 from gan_ddp.objectives.scene import unwrap
-
-
-def stored_buffers(module: nn.Module) -> dict[str, Tensor]:
-    """The buffers that are state, and not constants."""
-    module = unwrap(module)
-    stored = module.state_dict().keys()
-    return {name: buffer for name, buffer in module.named_buffers() if name in stored}
+from gan_ddp.strategies.tensors import stored_buffers
 
 
 class SkipGuard:
@@ -49,7 +43,7 @@ class SkipGuard:
         if skipped >= self._limit:
             raise TrainingError(
                 f"By step {step}, gradients were not finite {skipped} times in a row, so the run stops. Its last good "
-                "checkpoint is untouched. Check the data for NaNs, or try a lower learning rate or train.precision=fp32."
+                "checkpoint is untouched. Look for NaNs in the data, or try a lower lr or train.precision=fp32."
             )
         if skipped:
             console.warn(f"The last {skipped} update(s) up to step {step} were skipped: gradients were not finite.")

@@ -117,7 +117,7 @@ class Monitor:
         rate = (step - self._timed_step) * self._config.train.batch_size / (now - self._timed_at)
         self._timed_step, self._timed_at = step, now
         rates = {f"lr/{role[0]}": options["lr"] for role, options in self._trainer.strategy.options.items()}
-        return means | rates | {"images_per_second": self._group.share(rate)}
+        return means | rates | self._trainer.strategy.counters | {"images_per_second": self._group.share(rate)}
 
     def _evaluate(self, step: int) -> dict[str, float]:
         if self._evaluator is None:

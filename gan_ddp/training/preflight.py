@@ -12,7 +12,7 @@ from gan_ddp.data import TrainingSet, to_float
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.batch import Batch, Role
 from gan_ddp.objectives.objective import Objective
-from gan_ddp.strategies.stepping import trained_parameters
+from gan_ddp.strategies.tensors import trained_parameters
 from gan_ddp.training.feed import Share
 from gan_ddp.training.machine import Precision
 from gan_ddp.training.phases import plan_phases

@@ -17,18 +17,19 @@ from gan_ddp.strategies.optimizers import DEFAULT_BETAS
 
 # Maps the steps done since warm-up, and the steps that there are after it, to a multiple of the learning rate.
 Shape = Callable[[float, int], float]
+Span = Annotated[float, Field(gt=0, le=1)]  # The share of those steps that a decay takes.
 
 
 def constant() -> Shape:
     return lambda done, total: 1.0
 
 
-def linear(final_factor: Fraction = 0.0) -> Shape:
-    return lambda done, total: 1 + (final_factor - 1) * min(done / total, 1)
+def linear(final_factor: Fraction = 0.0, span: Span = 1.0) -> Shape:
+    return lambda done, total: 1 + (final_factor - 1) * min(done / (span * total), 1)
 
 
-def cosine(final_factor: Fraction = 0.0) -> Shape:
-    return lambda done, total: 1 + (final_factor - 1) * _ease(done / total)
+def cosine(final_factor: Fraction = 0.0, span: Span = 1.0) -> Shape:
+    return lambda done, total: 1 + (final_factor - 1) * _ease(done / (span * total))
 
 
 def stepwise(every: PositiveCount = 10_000, factor: Fraction = 0.5) -> Shape:

@@ -1,0 +1,175 @@
+"""The server of the asynchronous strategy. It applies each gradient as it arrives, and keeps the run folder."""
+
+import json
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import redis
+import torch
+from torch import Tensor, nn
+
+from gan_ddp import console
+from gan_ddp.distributed.group import Group
+from gan_ddp.errors import PeerLost, UserError
+from gan_ddp.objectives.batch import Role
+from gan_ddp.strategies.base import ROLES, Closure, Outcome, Plan, Strategy, norm_key
+from gan_ddp.strategies.redis_link import KEYS, POLL_SECONDS, Link, decode, encode, members
+from gan_ddp.strategies.redis_private import PrivateRedis
+from gan_ddp.strategies.tensors import gradient_norm, laid_out_like, overwrite, stored_buffers, trained_parameters
+
+
+class RedisServer(Strategy):
+    """A step is complete when some worker has been through all its phases, and its update of G was not too stale."""
+
+    def __init__(self, alone: Group, link: Link, max_staleness: int, private: PrivateRedis | None) -> None:
+        super().__init__(alone)
+        self.workers, self.counters = None, {"dropped_gradients": 0, "rejected_gradients": 0}
+        self._link, self._max_staleness, self._private = link, max_staleness, private
+        self._session, self._closing = uuid.uuid4().hex, threading.Event()
+        self._renewer = threading.Thread(target=self._renew_keys, name="redis-keys", daemon=True)
+        self._versions = dict.fromkeys(ROLES, 0)
+        self._statistics: dict[str, list[float]] = defaultdict(list)
+        self._failure: PeerLost | None = None
+
+    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, plan: Plan) -> None:
+        super().build_optimizers(generator, discriminator, plan)
+        self._link.scope_to(plan.name)
+        with self._link.reporting_loss():
+            if self._link.live_session():
+                raise UserError(
+                    f"This Redis already has a server for {plan.name}. Add strategy.role=worker to join it, "
+                    "or choose another run.dir."
+                )
+
+    def steps(self, done: int) -> Iterator[int]:
+        self._last_ticket = done
+        try:
+            with self._link.reporting_loss():
+                self._announce()
+                for step in super().steps(done):
+                    if not self._serve_step(step):
+                        return
+                    yield step
+        except PeerLost as error:
+            self._failure = error  # Raised in `close`, after the loop has saved what there is.
+
+    def update(self, phase: str, role: Role, closures: Sequence[Closure]) -> Outcome:
+        """The updates have happened by now. This hands over what they reported."""
+        device, statistics = self.group.device, self._statistics
+        means = {name: torch.tensor(sum(values) / len(values), device=device) for name, values in statistics.items()}
+        statistics.clear()
+        return Outcome(means, torch.tensor(self._step_was_finite, device=device))
+
+    def close(self, failed: bool) -> None:
+        self._closing.set()
+        with suppress(redis.RedisError):
+            if self._renewer.is_alive():
+                self._renewer.join(POLL_SECONDS)
+            if not (failed or self._failure):
+                self._link.client.publish(self._link.key("workers"), json.dumps({"finished": True}))
+            if self._failure is None and self._link.live_session() == self._session:
+                self._link.client.delete(*map(self._link.key, KEYS))
+            deadline = time.monotonic() + self._link.timeout
+            while self._private and not (failed or self._failure) and time.monotonic() < deadline:
+                if not self._link.listeners("workers"):
+                    break
+                time.sleep(POLL_SECONDS / 5)
+        self._link.close()
+        if self._private:
+            self._private.stop()
+        if self._failure and not failed:
+            raise self._failure
+
+    def _announce(self) -> None:
+        self._link.client.delete(*map(self._link.key, KEYS))
+        for role in ROLES:
+            self._publish_weights(role)
+        self._publish(
+            "objective", encode({"identity": self.plan.identity}, buffers=stored_buffers(self.plan.objective))
+        )
+        self._link.subscribe(f"alive:{self._session}")
+        self._link.client.set(self._link.key("server"), self._session, px=self._lifetime)
+        self._renewer.start()
+
+    @property
+    def _lifetime(self) -> int:
+        return round(self._link.timeout * 1000)
+
+    def _renew_keys(self) -> None:
+        with suppress(redis.RedisError):  # The main thread meets the same error, and reports it.
+            while not self._closing.wait(min(self._link.timeout / 4, 10)):
+                for name in KEYS:
+                    self._link.client.pexpire(self._link.key(name), self._lifetime)
+
+    def _publish_weights(self, role: Role) -> None:
+        net = self.nets[role]
+        state = dict(net.named_parameters()) | stored_buffers(net)
+        self._publish(role, encode({}, state=state), self._versions[role])
+
+    def _publish(self, name: str, message: bytes, version: int = 0) -> None:
+        key = self._link.key(name)
+        transaction = self._link.client.pipeline().hset(key, mapping={"version": version, "message": message})
+        transaction.pexpire(key, self._lifetime).execute()
+
+    def _serve_step(self, step: int) -> bool:
+        """Answer requests until a worker completes a step. False if asked to stop first."""
+        while (request := self._next_request()) is not None:
+            header, tensors = request
+            if header["kind"] == "gradient":
+                self._reply(header, {"verdict": self._apply(header, tensors)})
+                continue
+            self._last_ticket += 1
+            if not (header["completed"] and self.finished(step)):
+                self._reply(header, {"step": self._last_ticket})
+            if header["completed"]:
+                buffers = stored_buffers(self.plan.objective)
+                overwrite(buffers.values(), members(tensors, "buffers", buffers))
+                self._step_was_finite = header["finite"]
+                return True
+        return False
+
+    def _next_request(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
+        deadline = time.monotonic() + self._link.timeout
+        while not self.plan.stop_requested():
+            if popped := self._link.client.blpop(self._link.key("requests"), POLL_SECONDS):
+                return decode(popped[1])
+            if time.monotonic() > deadline:
+                raise PeerLost(
+                    f"No worker has been heard from for {self._link.timeout:g} s (train.timeout_seconds). Launch the "
+                    "same command again to resume, and start workers with strategy.role=worker."
+                )
+        return None
+
+    def _reply(self, header: dict[str, Any], reply: dict[str, Any]) -> None:
+        self._link.client.publish(self._link.key(f"worker:{header['worker']}"), json.dumps(reply))
+
+    def _apply(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+        role, worker = header["role"], header["worker"]
+        weights, buffers = trained_parameters(self.nets[role]), stored_buffers(self.nets[role])
+        gradients = members(tensors, "gradients", weights)
+        norm, staleness = gradient_norm(gradients), self._versions[role] - header["version"]
+        if not norm.isfinite():
+            self.counters["rejected_gradients"] += 1
+            console.warn(f"Rejected a non-finite {role} gradient from worker {worker}.")
+            return "rejected"
+        self._note({f"worker/{worker}/{norm_key(role)}": norm.item(), f"worker/{worker}/staleness": staleness})
+        if staleness > self._max_staleness:
+            self.counters["dropped_gradients"] += 1
+            return "dropped"
+        for weight, gradient in zip(weights.values(), gradients, strict=True):
+            weight.grad = laid_out_like(weight, gradient)
+        self.optimizers[role].step(norm.isfinite().to(self.group.device))
+        overwrite(buffers.values(), members(tensors, "buffers", buffers))
+        self._versions[role] += 1
+        self._publish_weights(role)
+        self._note(header["statistics"] | {norm_key(role): norm.item(), "staleness": staleness})
+        return "applied"
+
+    def _note(self, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._statistics[name].append(value)

@@ -1,0 +1,51 @@
+"""A net's tensors: listing them, measuring them, and packing them for transport."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gan_ddp.objectives.scene import unwrap
+
+
+def trained_parameters(net: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in unwrap(net).named_parameters() if parameter.requires_grad}
+
+
+def stored_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The buffers that are state, and not constants."""
+    stored = unwrap(module).state_dict().keys()
+    return {name: buffer for name, buffer in unwrap(module).named_buffers() if name in stored}
+
+
+def take_gradients(net: nn.Module) -> dict[str, Tensor]:
+    """Remove a net's gradients and return them, with zeros for parameters that have none."""
+    gradients = {}
+    for name, parameter in trained_parameters(net).items():
+        gradients[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        parameter.grad = None
+    return gradients
+
+
+def gradient_norm(gradients: Iterable[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(gradients))))
+
+
+def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+    """Fused optimizers walk a parameter, its gradient and its state in memory order, so their strides must agree."""
+    return torch.empty_like(parameter).copy_(value)
+
+
+def overwrite(targets: Iterable[Tensor], values: Iterable[Tensor]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        target.data.copy_(value if target.is_floating_point() or not value.is_floating_point() else value.round())
+
+
+def pack(tensors: Sequence[Tensor]) -> Tensor:
+    """One vector, of the first tensor's type."""
+    return torch.cat([tensor.detach().reshape(-1).to(tensors[0].dtype) for tensor in tensors])
+
+
+def unpack(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pieces = vector.split([tensor.numel() for tensor in like])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]
