@@ -151,8 +151,8 @@ def _label(place: str, value: Any) -> int | str | None:
         value = value[0]
     elif isinstance(value, list) and value.count(1) == 1 and value.count(0) == len(value) - 1:
         return value.index(1)
-    if isinstance(value, list | dict):
-        raise NoClasses(f"{place} has several values for a label, not one class, so labels are not used.")
+    if isinstance(value, list | dict) or (isinstance(value, float) and value % 1 > 0):
+        raise NoClasses(f"The label in {place} is a list or a fraction, not a class, so labels are not used.")
     text = "" if value is None else " ".join(unicodedata.normalize("NFKC", str(value)).split())
     if text.lower() in _BLANKS:
         return None

@@ -51,9 +51,12 @@ def open_data(config: DataConfig, group: Group) -> TrainingSet:
             rest = "\n`gan-ddp prepare` lists them all." * (len(skipped) > 20)
             console.warn(f"Skipped {len(skipped):,} unusable image(s):{list_some(skipped, 20)}{rest}")
     if config.conditional and not data.class_names:
+        mend = "Give each class a subfolder, add a metadata.csv with the columns file_name and label"
+        if isinstance(data, UserData):
+            mend = "Yield (item, label) with labels counted from 0"
         raise UserError(
-            f"data.conditional is true, but '{config.source}' has no class labels. Give each class a subfolder, "
-            "add a metadata.csv with the columns file_name and label, or set data.conditional=false."
+            f"data.conditional is true, but '{config.source}' has no class labels. "
+            f"{mend}, or set data.conditional=false."
         )
     if config.conditional and isinstance(data, PreparedImages):
         empty = [name for name, count in zip(data.class_names, data.class_sizes(), strict=True) if not count]

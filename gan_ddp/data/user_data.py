@@ -21,6 +21,7 @@ from gan_ddp.data.training_set import Indices, TrainingSet
 from gan_ddp.errors import UserError
 
 _FINGERPRINTED_ITEMS = 64
+_MOST_CLASSES_OF_A_SMALL_SET = 1000
 
 
 class UserData(TrainingSet):
@@ -84,7 +85,8 @@ class UserData(TrainingSet):
             return declared
         values = read_labels(self._dataset) if needed else declared_labels(self._dataset)
         highest = max((value for value in values or () if value is not None), default=-1)
-        return [str(index) for index in range(highest + 1)]
+        are_identifiers = highest > max(len(self), _MOST_CLASSES_OF_A_SMALL_SET)
+        return [] if are_identifiers else [str(index) for index in range(highest + 1)]
 
     def _sample_fingerprint(self) -> str:
         """Reading everything could take hours, so evenly spread items stand for the rest."""

@@ -57,6 +57,12 @@ def test_gaps_and_likely_typos_are_named(tmp_path, capsys):
     assert "'Cat.' and 'cat' look alike" in report
 
 
+@pytest.mark.parametrize("label", ["0.5", "[0.1, 0.9]"])
+def test_continuous_labels_are_not_classes(tmp_path, label, capsys):
+    data = load_dataset(write_files(tmp_path, IMAGES | {"dataset.json": f'{{"labels": [["a.png", {label}]]}}'}), 4)
+    assert len(data) == 3 and data.class_names == [] and "entry 1" in capsys.readouterr().err
+
+
 def test_another_column_can_be_the_label(tmp_path):
     write_files(tmp_path, IMAGES | {"metadata.csv": CSV.replace("label", "Species")})
     assert load_dataset(tmp_path, 4).class_names == []

@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import json
+import pickle
 import shutil
 import struct
 import threading
@@ -228,6 +229,18 @@ def test_torchvision_downloads_once(tmp_path, monkeypatch):
             server.shutdown()
     assert named(data) == {10: "Trouser", 20: "Pullover", 30: "Dress"} and data.item_shape == (1, 32, 32)
     assert named(test) == {40: "Coat"} and len(requests) == downloads > 0
+
+
+def test_torchvision_cifar(tmp_path, monkeypatch):
+    from torchvision.datasets import CIFAR100
+
+    batch = pickle.dumps({"data": np.repeat([[10], [20]], 3072, axis=1).astype(np.uint8), "fine_labels": [1, 0]})
+    meta = pickle.dumps({"fine_label_names": ["apple", "bee"]})
+    write_files(tmp_path / CIFAR100.base_folder, {"train": batch, "meta": meta})
+    monkeypatch.setattr(CIFAR100, "train_list", [["train", None]])  # No checksum.
+    monkeypatch.setattr(CIFAR100, "test_list", [])
+    monkeypatch.setitem(CIFAR100.meta, "md5", None)
+    assert named(load_dataset("torchvision:CIFAR100", args={"root": str(tmp_path)})) == {10: "bee", 20: "apple"}
 
 
 def test_torchvision_celeba_from_a_root_of_ones_own(tmp_path, monkeypatch):
