@@ -8,9 +8,9 @@ from gan_ddp.evaluation.extractors import pixels
 from gan_ddp.evaluation.sampling import generate_rows, labels_like, spread_indices
 
 _SAMPLES, _BATCH_SIZE = 256, 16
-_FEWEST_REAL_SAMPLES = 32
-_REGIONS = 16
-_LEAST_SPACING, _LEAST_REACH = 0.2, 0.35
+_FEWEST_REAL_SAMPLES = 64
+_SAMPLES_A_REGION = 16
+_LEAST_SPACING, _LEAST_REACH = 0.2, 0.5
 
 _COLLAPSE_ADVICE = (
     "If the next sample grids look no more varied, go back to an earlier checkpoint and try a lower "
@@ -50,14 +50,15 @@ def _spacing(features: Tensor) -> float:
 
 
 def _reach(real: Tensor, fake: Tensor) -> float:
-    """Divide the space by k-means on the real samples. What share of them is in a region that a fake falls in?"""
-    centres = real[:: len(real) // _REGIONS][:_REGIONS].clone()
+    """Divide the space by k-means on the real samples. What share of them is in regions that fakes visit?"""
+    centres = real[::_SAMPLES_A_REGION].clone()
     for _ in range(10):
         regions = torch.cdist(real, centres).argmin(dim=1)
         for region in regions.unique():
             centres[region] = real[regions == region].mean(dim=0)
-    regions, reached = (torch.cdist(side, centres).argmin(dim=1) for side in (real, fake))
-    return torch.isin(regions, reached).double().mean().item()
+    reals, fakes = (torch.cdist(side, centres).argmin(dim=1).bincount(minlength=len(centres)) for side in (real, fake))
+    visited = fakes > reals / 4  # A stray sample or two does not count.
+    return int(reals[visited].sum()) / len(real)
 
 
 class DominanceWatch:

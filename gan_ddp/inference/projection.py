@@ -20,7 +20,7 @@ from gan_ddp.runs.pictures import save_png
 
 _CANDIDATES, _STARTS, _BATCH_SIZE = 256, 4, 16
 _LEARNING_RATE = 0.1
-_PRIOR_WEIGHT = 1e-3
+_PRIOR_WEIGHT = 0.2
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,10 @@ def project(model: Model, target: Tensor, label: int | None = None, steps: int =
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     with console.progress("Projecting", steps) as task:
         for _ in range(steps):
-            # The second term keeps the latent among those that the generator was trained on.
             unlikeliness = position.square().flatten(1).mean(dim=1)
-            loss = _mismatch(render(centre + spread * position, starts), target) + _PRIOR_WEIGHT * unlikeliness
+            mismatch = _mismatch(render(centre + spread * position, starts), target)
+            # The second term keeps the latent plausible; the logarithm makes its weight suit images of any contrast.
+            loss = (mismatch + 1e-8).log() + _PRIOR_WEIGHT * unlikeliness
             optimizer.zero_grad()
             loss.sum().backward()
             optimizer.step()
@@ -87,7 +88,9 @@ def _candidates(model: Model, label: int | None, seed: int) -> tuple[Tensor, Ten
 
 def _mismatch(images: Tensor, target: Tensor) -> Tensor:
     """Each image's squared error, summed over a pyramid, whose coarse levels settle the layout before the detail."""
-    levels = [images - target]
+    errors = images - target
+    # Blacker than black is black once saved.
+    levels = [errors.masked_fill((target.abs() >= 1) & (errors * target > 0), 0)]
     while min(levels[-1].shape[2:]) >= 8:
         levels.append(F.avg_pool2d(levels[-1], 2))
     return torch.stack([level.square().mean(dim=(1, 2, 3)) for level in levels]).sum(dim=0)

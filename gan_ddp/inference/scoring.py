@@ -7,6 +7,7 @@ from typing import Any
 
 from PIL import Image
 
+from gan_ddp import console
 from gan_ddp.config.schema import EvalConfig
 from gan_ddp.data import TrainingSet, open_data
 from gan_ddp.data.loading import data_config
@@ -14,6 +15,8 @@ from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
 from gan_ddp.inference.loading import load_model, names_a_model
+
+_LARGEST_GUESS = 1024
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group
     _require_alike(subject, images.item_shape, real.source, data)
     if len(images) < 2:
         raise UserError(f"{subject} holds one image, and the metrics compare sets. Give a folder with many.")
+    if (Path(subject) / "grid.png").exists():
+        console.warn(f"{Path(subject) / 'grid.png'} counts as one of the samples. Move it out of the folder.")
     evaluator = Evaluator(config, data, 0, group, real.samples)
     return Report(evaluator.evaluate_data(images), evaluator.protocol(min(len(images), config.samples)))
 
@@ -90,12 +95,14 @@ def _require_alike(subject: str, shape: tuple[int, ...], source: str, data: Trai
 
 
 def _stored_resolution(subject: str) -> int:
-    """The side of the first image in a folder of samples."""
+    """The side of the first image in a folder of samples, unless it is a camera's and would fill the cache."""
     path = Path(subject).expanduser()
     if not path.exists() and ":" not in subject:
         raise UserError(f"There is no model or folder of images at '{subject}'. Check the path.")
     for file in sorted(path.rglob("*")):
         if file.name != "grid.png":
             with suppress(OSError), Image.open(file) as image:
-                return min(image.size)
-    raise UserError(f"Cannot tell the size of the images in '{subject}'. Pass --resolution.")
+                if min(image.size) <= _LARGEST_GUESS:
+                    return min(image.size)
+                break
+    raise UserError(f"Cannot tell at what size to measure '{subject}'. Pass --resolution.")

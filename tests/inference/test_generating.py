@@ -1,0 +1,144 @@
+"""`sample`, `interpolate` and `project`, through the command line."""
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image, ImageSequence
+from saved_models import PETS, command, levels, read_png, save_run
+
+from gan_ddp.inference.interpolation import latent_loop
+from gan_ddp.inference.sampling import parse_seeds
+from gan_ddp.runs.pictures import save_png
+
+
+def latent(generator, seed):
+    return torch.randn(1, generator.latent_dim, generator=torch.Generator().manual_seed(seed))
+
+
+def test_seeds_are_numbers_and_inclusive_ranges():
+    assert parse_seeds("7, 0-2,4294967295") == [7, 0, 1, 2, 2**32 - 1]
+
+
+@pytest.mark.parametrize("name", ["dcgan", "stylegan2"])
+def test_a_seed_gives_one_image_alone_in_a_range_and_in_python(name, tmp_path):
+    generator = save_run(tmp_path, name, PETS).generator
+    assert command("sample", tmp_path, "--seeds", "0-5", "--out", tmp_path / "range", "--grid") == 0
+    assert command("sample", tmp_path, "--seeds", "4", "--out", tmp_path / "alone") == 0
+    files = sorted((tmp_path / "range").iterdir())
+    assert [file.name for file in files] == ["grid.png", *(f"seed-00000{seed}.png" for seed in range(6))]
+    assert len({file.read_bytes() for file in files}) == 7
+    assert (tmp_path / "alone/seed-000004.png").read_bytes() == files[5].read_bytes()
+    expected = levels(generator(latent(generator, 4), torch.tensor([1])))[0]
+    assert torch.equal(read_png(files[5]), expected)
+    assert torch.equal(read_png(files[0])[:, 19:35, 19:35], expected)  # Row 1, and the column of class 1.
+
+
+@pytest.mark.parametrize(
+    ("classes", "word", "label"), [(PETS, "fox", 2), (PETS, "Dog", 1), (PETS, "2", 2), (["10", "2", "7"], "2", 1)]
+)
+def test_a_class_is_chosen_by_name_or_else_by_index(classes, word, label, tmp_path):
+    generator = save_run(tmp_path, classes=classes).generator
+    command("sample", tmp_path, "--seeds", "0", "--class", word, "--out", tmp_path)
+    expected = generator(latent(generator, 0), torch.tensor([label]))
+    assert torch.equal(read_png(tmp_path / "seed-000000.png"), levels(expected)[0])
+
+
+@pytest.mark.parametrize("name", ["dcgan", "biggan", "stylegan2"])
+def test_truncation_is_the_models_own_or_else_scales_the_latent(name, tmp_path):
+    generator = save_run(tmp_path, name).generator
+    command("sample", tmp_path, "--seeds", "3", "--truncation", "0.5", "--out", tmp_path)
+    z = latent(generator, 3)
+    expected = generator(0.5 * z) if name == "dcgan" else generator.truncated(z, None, 0.5)
+    assert torch.equal(read_png(tmp_path / "seed-000003.png"), levels(expected)[0])
+    assert not torch.equal(levels(expected), levels(generator(z)))
+
+
+def test_other_data_is_saved_as_an_array_and_a_seed_fixes_the_generators_own_noise(tmp_path, capsys):
+    save_run(tmp_path, "saved_models:point_nets")
+    for seeds in ("0-4", "3"):
+        assert command("sample", tmp_path, "--trust-code", "--seeds", seeds, "--out", tmp_path / seeds) == 0
+    many, one = (np.load(tmp_path / seeds / "samples.npy") for seeds in ("0-4", "3"))
+    assert many.shape == (5, 2)
+    assert (many[3] == one[0]).all()
+    assert command("interpolate", tmp_path, "--trust-code", "--out", tmp_path / "tour.gif") == 2
+    assert "is for images" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("count", [2, 3, 6])
+def test_the_latent_loop_is_closed_smooth_and_keeps_the_latents_length(count):
+    keys = torch.randn(count, 2000, generator=torch.Generator().manual_seed(0))
+    path = latent_loop(keys, 100)
+    torch.testing.assert_close(path[::100], keys)
+    assert (path.std(dim=1) - 1).abs().max() < 0.06
+    velocity = path.roll(-1, dims=0) - path
+    turn = velocity.roll(-1, dims=0) - velocity
+    assert velocity.norm(dim=1).max() < 0.04 * keys[0].norm()
+    assert turn.norm(dim=1).max() < 0.1 * velocity.norm(dim=1).max()
+
+
+@pytest.mark.parametrize(("file", "channels"), [("tour.gif", 1), ("tour.webp", 3)])
+def test_an_animation_visits_its_seeds_images(file, channels, tmp_path):
+    generator = save_run(tmp_path, classes=PETS, channels=channels).generator
+    words = ["--seeds", "5,1,2", "--class", "cat", "--frames", "4", "--out", tmp_path / file]
+    assert command("interpolate", tmp_path, *words) == 0
+    with Image.open(tmp_path / file) as animation:
+        assert animation.info["loop"] == 0
+        frames = [torch.tensor(np.array(frame.convert("RGB"))) for frame in ImageSequence.Iterator(animation)]
+    assert len(frames) == 12
+    for frame, seed in zip(frames[::4], (5, 1, 2), strict=True):
+        expected = levels(generator(latent(generator, seed), torch.tensor([0])))[0]
+        assert (frame.permute(2, 0, 1).int() - expected).abs().max() <= 1
+
+
+@pytest.mark.parametrize("name", ["dcgan", "stylegan2"])
+def test_projection_recovers_an_image_that_the_generator_can_make(name, tmp_path, capsys):
+    generator = save_run(tmp_path, name, PETS, latent_dim=8).generator
+    target = levels(generator(latent(generator, 99), torch.tensor([2])))[0]
+    save_png(target, tmp_path / "photo.png")
+
+    def error_after(steps):
+        assert command("project", tmp_path, tmp_path / "photo.png", "--steps", steps, "--out", tmp_path / "out") == 0
+        return (read_png(tmp_path / "out/projected.png").float() - target).square().mean().sqrt()
+
+    assert error_after(1) > 2.5 * error_after(100)
+    assert torch.equal(read_png(tmp_path / "out/target.png"), target)
+    found = safetensors.torch.load_file(tmp_path / "out/latent.safetensors")
+    again = generator(found["z"], found["labels"]) if name == "dcgan" else generator.synthesize(found["w"])
+    assert torch.equal(levels(again)[0], read_png(tmp_path / "out/projected.png"))
+    assert name != "dcgan" or "Class: fox" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("sample pets --out out --seeds 3-1", "runs backwards"),
+        ("sample pets --out out --seeds a", "Cannot read the seeds"),
+        ("sample pets --out out --seeds 4294967296", "too large"),
+        ("sample pets --out out --seeds 0-4000000000", "Ask for fewer"),
+        ("sample pets --out out --seeds 0-9999 --grid", "A grid holds"),
+        ("sample pets --out out --class doge", "Did you mean 'dog'"),
+        ("sample pets --out out --class 3", "0 to 2"),
+        ("sample plain --out out --class dog", "has no classes"),
+        ("sample pets --out out --truncation nan", "--truncation is nan"),
+        ("sample pets --out file/below", "Cannot write in file/below"),
+        ("interpolate pets --out a.mp4", ".gif, .webp"),
+        ("interpolate pets --out a.gif --seeds 1,1", "two different seeds"),
+        ("interpolate pets --out a.gif --frames 0", "at least 1"),
+        ("interpolate pets --out a.gif --fps 0", "1 to 50"),
+        ("project pets missing.png --out out", "Cannot read 'missing.png'"),
+        ("project pets file --out out", "Cannot use 'file'"),
+        ("project pets file --out out --steps 0", "at least 1"),
+        ("project pets target.png --out .", "would overwrite"),
+    ],
+)
+def test_a_mistake_gets_one_message(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_run(tmp_path / "pets", classes=PETS)
+    save_run(tmp_path / "plain")
+    (tmp_path / "file").write_text("text")
+    Image.new("RGB", (20, 20)).save("target.png")
+    assert command(*words.split()) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert (printed.out, printed.err.count("\n")) == ("", 1)
