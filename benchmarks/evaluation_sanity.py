@@ -35,7 +35,7 @@ class Part(TrainingSet):
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="fashion", metavar="MODEL")
-    parser.add_argument("--samples", type=int, default=120, help="in each of the five sets")
+    parser.add_argument("--samples", type=int, default=80, help="in each of the five sets")
     parser.add_argument("--data", default="builtin:fashion", help="a labelled source")
     parser.add_argument("--features", default="dinov2")
     args = parser.parse_args()

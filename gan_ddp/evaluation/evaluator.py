@@ -83,10 +83,13 @@ class Evaluator:
         }
 
     def _score(self, fake: Tensor) -> dict[str, float]:
-        if not all(block.isfinite().all() for block in fake.split(4096)):
+        if not _is_finite(fake):
             self._warn_once("Some samples are not finite, so every metric gets its worst value.")
             return {name: 0.0 if higher_is_better(name) else math.inf for name in self.metric_names}
-        real = self._real_features
+        if not _is_finite(real := self._real_features):
+            raise UserError(
+                "Some real samples have features that are not finite. Remove NaNs and infinities from the data."
+            )
         self._warn_about_sample_size(real, fake)
         real, fake = real.to(self._group.device), fake.to(self._group.device)
         scores = neighbour_metrics(real, fake, self._group) | self._group.on_leader(lambda: self._distances(real, fake))
@@ -184,6 +187,10 @@ class Evaluator:
         if message not in self._warned:
             self._warned.add(message)
             console.warn(message)
+
+
+def _is_finite(features: Tensor) -> bool:
+    return all(block.isfinite().all() for block in features.split(4096))
 
 
 def _share_distinct(features: Tensor) -> float:

@@ -1,7 +1,7 @@
 """A generator as one file: safetensors for gan_ddp, and ONNX or `torch.export` for programs without its code."""
 
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
@@ -43,10 +43,9 @@ def _write_onnx(model: Model, file: BinaryIO) -> None:
     inputs = ["z", "labels"] if model.description.class_names else ["z"]
     output = "images" if model.description.is_images else "samples"
     try:
-        program = torch.onnx.export(_trace(model), input_names=inputs, output_names=[output], verbose=False)
+        program: Any = torch.onnx.export(_trace(model), input_names=inputs, output_names=[output], verbose=False)
     except torch.onnx.OnnxExporterError as error:
         raise _cannot_export("ONNX cannot express", error.__cause__ or error) from error
-    assert program is not None
     program.rename_axes({program.model.graph.inputs[0].shape[0].value: "batch"})
     program.model.metadata_props[DESCRIPTION_KEY] = model.description.model_dump_json()
     for node in program.model.graph.all_nodes():

@@ -14,6 +14,7 @@ from gan_ddp.data.loading import data_config
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
+from gan_ddp.inference.description import Description
 from gan_ddp.inference.loading import load_model, names_a_model
 
 _LARGEST_GUESS = 1024
@@ -67,7 +68,7 @@ def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group,
             f"{subject} is measured at its own resolution, {description.resolution}. Leave out --resolution."
         )
     data = real.open(group, resolution=description.resolution, channels=description.channels, fit=description.fit)
-    _require_alike(subject, description.item_shape, real.source, data)
+    _require_alike(subject, description, real.source, data)
     evaluator = Evaluator(config, data, len(description.class_names), group, real.samples)
     return Report(evaluator.evaluate(model.generator), {"step": description.step, **evaluator.protocol(config.samples)})
 
@@ -77,7 +78,7 @@ def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group
     data = real.open(group, resolution=resolution)
     channels = data.item_shape[0] if data.is_images else None
     images = open_data(data_config(source=subject, resolution=resolution, channels=channels), group)
-    _require_alike(subject, images.item_shape, real.source, data)
+    _require_alike(subject, images, real.source, data)
     if len(images) < 2:
         raise UserError(f"{subject} holds one image, and the metrics compare sets. Give a folder with many.")
     if (Path(subject) / "grid.png").exists():
@@ -86,12 +87,10 @@ def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group
     return Report(evaluator.evaluate_data(images), evaluator.protocol(min(len(images), config.samples)))
 
 
-def _require_alike(subject: str, shape: tuple[int, ...], source: str, data: TrainingSet) -> None:
-    if tuple(shape) != tuple(data.item_shape):
-        raise UserError(
-            f"The samples of {subject} have shape {tuple(shape)}, and those of {source} {tuple(data.item_shape)}. "
-            "Give --data of the same kind."
-        )
+def _require_alike(subject: str, samples: Description | TrainingSet, source: str, data: TrainingSet) -> None:
+    made, real = (f"{'images' if side.is_images else 'floats'} of shape {side.item_shape}" for side in (samples, data))
+    if made != real:
+        raise UserError(f"{subject} gives {made}, and {source} {real}. Give --data of the same kind.")
 
 
 def _stored_resolution(subject: str) -> int:

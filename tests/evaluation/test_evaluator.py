@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from gan_ddp.config.schema import EvalConfig
 from gan_ddp.data import load_dataset
 from gan_ddp.distributed.group import Group
+from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
 from gan_ddp.models import get_model
 
@@ -104,6 +105,12 @@ def test_a_generator_of_nans_gets_the_worst_scores(capsys):
     scores = evaluator(Items(random_images(20)), samples=20).evaluate(Replay(random_images(5), noise=math.nan))
     assert (scores["sliced_wasserstein"], scores["precision"]) == (math.inf, 0)
     assert "not finite" in capsys.readouterr().err
+
+
+def test_real_data_with_a_nan_is_refused():
+    data = Items(points(20).index_fill(0, torch.tensor([7]), math.nan))
+    with pytest.raises(UserError, match="real samples"):
+        evaluator(data, samples=20).evaluate(Recorder())
 
 
 def test_a_float64_generator_gets_float64_latents():
