@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gan_ddp.models import halving
+
 
 def conv2d(
     x: Tensor,
@@ -61,7 +63,10 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: tuple, slope: float | None) -> Tensor:
         stride, padding, groups, transposed = shape
-        y = (F.conv_transpose2d if transposed else F.conv2d)(x, weight, bias, stride, padding, groups=groups)
+        if _is_cpu_halving(x, weight, shape) and bias is None:
+            y = (halving.double if transposed else halving.halve)(x, weight)
+        else:
+            y = (F.conv_transpose2d if transposed else F.conv2d)(x, weight, bias, stride, padding, groups=groups)
         return y if slope is None else F.leaky_relu(y, slope, inplace=True)
 
     @staticmethod
@@ -77,17 +82,30 @@ class _Convolution(torch.autograd.Function):
         if y is not None:  # Detached, or the second derivative would send zeros back through the whole net.
             grad = torch.ops.aten.leaky_relu_backward(grad, y.detach(), ctx.slope, True)
         grad_x = grad_weight = grad_bias = None
-        if _is_wanted(ctx, 0) and transposed:
+        # The special forms are not recorded, so they serve only where this gradient is not differentiated again.
+        special = _is_cpu_halving(x, weight, ctx.shape) and not torch.is_grad_enabled()
+        large, small = (grad, x) if transposed else (x, grad)
+        if _is_wanted(ctx, 0) and special:
+            grad_x = (halving.halve if transposed else halving.double)(grad, weight)
+        elif _is_wanted(ctx, 0) and transposed:
             grad_x = F.conv2d(grad, weight, None, stride, padding, groups=groups)
         elif _is_wanted(ctx, 0):
             uncovered = [(x.shape[axis] + 2 * padding - weight.shape[axis]) % stride for axis in (2, 3)]
             grad_x = F.conv_transpose2d(grad, weight, None, stride, padding, uncovered, groups)
-        if _is_wanted(ctx, 1):
+        if _is_wanted(ctx, 1) and special and halving.has_fast_weight_gradient(small, weight):
+            grad_weight = halving.weight_gradient(large, small)
+        elif _is_wanted(ctx, 1):
             layout = ([stride] * 2, [padding] * 2, [1, 1], transposed, [0, 0], groups)
             grad_weight = torch.ops.aten.convolution_backward(grad, x, weight, None, *layout, [False, True, False])[1]
         if _is_wanted(ctx, 2):
             grad_bias = grad.sum((0, 2, 3))
         return grad_x, grad_weight, grad_bias, None, None
+
+
+def _is_cpu_halving(x: Tensor, weight: Tensor, shape: tuple) -> bool:
+    if not x.is_cpu or torch.compiler.is_compiling() or shape[:3] != (2, 1, 1) or weight.shape[2:] != (4, 4):
+        return False
+    return shape[3] or x.shape[2] % 2 == x.shape[3] % 2 == 0
 
 
 def _is_wanted(ctx: Any, index: int) -> bool:

@@ -4,12 +4,14 @@ With labels, G gets a one-hot class beside its latent, and D has one output for 
 """
 
 from itertools import pairwise
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gan_ddp.config.schema import PositiveCount
+from gan_ddp.models.convolution import conv2d
 
 
 def build(
@@ -41,28 +43,38 @@ class Generator(nn.Module):
             z = torch.cat([z, _one_hot(labels, self.num_classes).to(z.dtype) * self.latent_dim**0.5], dim=1)
         x = self.project(z).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)
         for norm, conv in zip(self.norms, self.convs, strict=True):
-            x = conv(F.relu(norm(x), inplace=True))
+            x = conv2d(F.relu(norm(x), inplace=True), cast(Tensor, conv.weight), stride=2, padding=1, transposed=True)
         return x.tanh()
 
 
 class Discriminator(nn.Module):
+    takes_parts = True  # Real and fake pass the convolutions together, and batch norm apart.
+
     def __init__(self, widths: list[int], channels: int, num_classes: int) -> None:
         super().__init__()
         self.num_classes = num_classes
         self.stem = nn.Conv2d(channels, widths[0], 4, 2, 1, bias=False)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(narrow, wide, 4, 2, 1, bias=False), nn.BatchNorm2d(wide))
-            for narrow, wide in pairwise(widths)
-        )
+        self.blocks = nn.ModuleList(DownBlock(narrow, wide) for narrow, wide in pairwise(widths))
         # The usual 4x4-to-1x1 convolution is this matrix product.
         self.score = nn.Linear(4 * 4 * widths[-1], max(num_classes, 1), bias=False)
 
-    def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
-        x = F.leaky_relu(self.stem(x), 0.2, inplace=True)
+    def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> Tensor:
+        x = conv2d(x, self.stem.weight, stride=2, padding=1, slope=0.2)
         for block in self.blocks:
-            x = F.leaky_relu(block(x), 0.2, inplace=True)
+            x = block(x, parts)
         scores = self.score(x.permute(0, 2, 3, 1).flatten(1))
         return (scores * _one_hot(labels, self.num_classes)).sum(1) if self.num_classes else scores.squeeze(1)
+
+
+class DownBlock(nn.Module):
+    def __init__(self, narrow: int, wide: int) -> None:
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(narrow, wide, 4, 2, 1, bias=False), nn.BatchNorm2d(wide)
+
+    def forward(self, x: Tensor, parts: int) -> Tensor:
+        x = conv2d(x, self.conv.weight, stride=2, padding=1)
+        x = self.norm(x) if parts == 1 else torch.cat([self.norm(part) for part in x.chunk(parts)])
+        return F.leaky_relu(x, 0.2, inplace=True)
 
 
 def _one_hot(labels: Tensor | None, num_classes: int) -> Tensor:

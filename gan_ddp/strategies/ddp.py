@@ -8,11 +8,13 @@ from typing import Any, cast
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from gan_ddp.distributed.group import Group
+from gan_ddp.distributed.shared_memory import SharedAverager
 from gan_ddp.objectives.batch import Role
 from gan_ddp.strategies.base import Closure, Outcome, Strategy, norm_key
 from gan_ddp.strategies.tensors import gradient_norm, trained_parameters
@@ -26,15 +28,20 @@ _BUFFER_SWITCH = next(
 
 
 class DDPStrategy(Strategy):
-    def __init__(self, world: Group, bucket_megabytes: float, compress_gradients: bool) -> None:
+    def __init__(self, world: Group, bucket_megabytes: float, compress_gradients: bool, shared_memory: bool) -> None:
         super().__init__(world)
         self._bucket_megabytes, self._compress_gradients = bucket_megabytes, compress_gradients
+        self._shared_memory = shared_memory and not compress_gradients
 
     def wrap(self, net: nn.Module, has_unused_parameters: bool) -> nn.Module:
         # Autograd lays each gradient out like its parameter; DDP also compares the strides of axes of length 1.
         warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         self.group.broadcast_(net.buffers())
-        options: dict[str, Any] = {_BUFFER_SWITCH: False, "bucket_cap_mb": self._bucket_megabytes}
+        size = sum(parameter.nbytes for parameter in trained_parameters(net).values())
+        averager = SharedAverager.create(self.group, size) if self._shared_memory else None
+        # Small buckets let a network overlap with backward. Cores that do the averaging themselves gain nothing by it.
+        bucket_megabytes = self._bucket_megabytes if averager is None else size / 2**20 + 1
+        options: dict[str, Any] = {_BUFFER_SWITCH: False, "bucket_cap_mb": bucket_megabytes}
         wrapped = DistributedDataParallel(
             net,
             process_group=self.group.tensors,
@@ -44,7 +51,9 @@ class DDPStrategy(Strategy):
         )
         if not has_unused_parameters:
             _settle_buckets(wrapped)
-        if self._compress_gradients:
+        if averager is not None:
+            wrapped.register_comm_hook(averager, _average_in_shared_memory)
+        elif self._compress_gradients:
             wrapped.register_comm_hook(self.group.tensors, bf16_compress_hook)
         return wrapped
 
@@ -68,6 +77,12 @@ class DDPStrategy(Strategy):
         return {}
 
 
+def _average_in_shared_memory(averager: SharedAverager, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    done: torch.futures.Future[Tensor] = torch.futures.Future()
+    done.set_result(averager.average_(bucket.buffer()))
+    return done
+
+
 def _settle_buckets(wrapped: DistributedDataParallel) -> None:
     """Give DDP its first backward now.
 
@@ -77,4 +92,5 @@ def _settle_buckets(wrapped: DistributedDataParallel) -> None:
     parameters = trained_parameters(wrapped).values()
     with patch.object(wrapped, "_run_ddp_forward", lambda: torch.stack([each.sum() for each in parameters]).sum()):
         wrapped().backward()
+        wrapped().backward()  # The regrouping happens in the next forward.
     wrapped.zero_grad()

@@ -17,13 +17,19 @@ from gan_ddp.strategies.zero import ZeroStrategy
 
 
 def _ddp(
-    world: Group, bucket_megabytes: Positive = 8, compress_gradients: bool = False, adascale: bool = False
+    world: Group,
+    bucket_megabytes: Positive = 8,
+    compress_gradients: bool = False,
+    shared_memory: bool = True,
+    adascale: bool = False,
 ) -> Strategy:
-    return (AdaScaleStrategy if adascale else DDPStrategy)(world, bucket_megabytes, compress_gradients)
+    return (AdaScaleStrategy if adascale else DDPStrategy)(world, bucket_megabytes, compress_gradients, shared_memory)
 
 
-def _zero(world: Group, bucket_megabytes: Positive = 8, compress_gradients: bool = False) -> Strategy:
-    return ZeroStrategy(world, bucket_megabytes, compress_gradients)
+def _zero(
+    world: Group, bucket_megabytes: Positive = 8, compress_gradients: bool = False, shared_memory: bool = True
+) -> Strategy:
+    return ZeroStrategy(world, bucket_megabytes, compress_gradients, shared_memory)
 
 
 def _rpc(world: Group) -> Strategy:

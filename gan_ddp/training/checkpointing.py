@@ -69,14 +69,14 @@ class Checkpointer:
 
     def after_step(self, step: int, last: bool) -> None:
         due, is_best = step % self._parts.config.checkpoint.every == 0, self._best.step == step
-        # While updates are being skipped, the weights may be what causes it: the earlier checkpoints must stay.
-        if (due or is_best) and not last and self._trainer.guard.check(step):
-            self._save(numbered=due, prune=True)
+        # One skipped update is routine in fp16. After more, the weights may be the cause, and are not worth keeping.
+        if (due or is_best) and not last and (skipped := self._trainer.guard.check(step)) <= 1:
+            self._save(numbered=due, prune=not skipped)
 
     def finish(self) -> None:
         """Save the step at which the run ended, and wait until all is on disk."""
         if self._trainer.step > self._saved_step:
-            self._save(numbered=True, prune=self._trainer.guard.check(self._trainer.step))
+            self._save(numbered=True, prune=not self._trainer.guard.check(self._trainer.step))
         self._group.on_leader(lambda: self._writer and self._writer.wait())
 
     def _save(self, numbered: bool, prune: bool) -> None:

@@ -37,17 +37,17 @@ class SkipGuard:
         for buffer, before in zip(self._buffers(), self._before, strict=True):
             torch.where(applied, buffer, before, out=buffer)
 
-    def check(self, step: int) -> bool:
-        """Whether the latest updates were applied. This waits for the device, so it is for between steps."""
+    def check(self, step: int) -> int:
+        """How many of the latest updates were skipped. This waits for the device, so it is for between steps."""
         skipped = max((int(count) for count in self._skipped_in_a_row.values()), default=0)
         if skipped >= self._limit:
             raise TrainingError(
                 f"By step {step}, gradients were not finite {skipped} times in a row, so the run stops. Its last good "
                 "checkpoint is untouched. Look for NaNs in the data, or try a lower lr or train.precision=fp32."
             )
-        if skipped:
-            console.warn(f"The last {skipped} update(s) up to step {step} were skipped: gradients were not finite.")
-        return not skipped
+        if skipped > 1:
+            console.warn(f"The last {skipped} updates up to step {step} were skipped: gradients were not finite.")
+        return skipped
 
     def _buffers(self) -> list[Tensor]:
         # Looked up afresh, as a layer may rebind its buffer. `.data` leaves a graph that G's update needs intact.
