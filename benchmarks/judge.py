@@ -1,6 +1,6 @@
 """Judge Fashion-MNIST generators with a small classifier trained on the real data.
 
-    python benchmarks/judge.py MODEL [MODEL ...]
+python benchmarks/judge.py MODEL [MODEL ...]
 """
 
 import argparse

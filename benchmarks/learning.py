@@ -1,6 +1,6 @@
 """Does every recipe learn? Trains each, narrowed to minutes of one CPU core, on Fashion-MNIST, and judges the result.
 
-    python benchmarks/learning.py [RECIPE ...] [--out runs/learning]
+python benchmarks/learning.py [RECIPE ...] [--out runs/learning]
 """
 
 import argparse

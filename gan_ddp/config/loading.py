@@ -142,9 +142,9 @@ def _suggest_key(typed: str) -> str:
     known = list(_keys(Config))
     same_ending = [key for key in known if key.rpartition(".")[2] == typed.rpartition(".")[2].lower()]
     same_section = [key for key in known if key.partition(".")[0] == typed.partition(".")[0].lower()]
-    if len(same_ending) == 1:
-        return f"Did you mean '{same_ending[0]}'?"
-    return suggest(typed, [key for key in same_ending if key in same_section] or same_section or same_ending or known)
+    if likely := [key for key in same_ending if key in same_section] or same_ending:
+        return f"Did you mean {' or '.join(map(repr, likely))}?"
+    return suggest(typed, same_section or known)
 
 
 def _keys(section: type[BaseModel], prefix: str = "") -> Iterable[str]:

@@ -16,6 +16,15 @@ from gan_ddp.errors import TrainingError, UserError
 T = TypeVar("T")
 
 
+def backend_for(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+def open_channels(ranks: list[int] | None, device: torch.device, timeout: timedelta) -> tuple[Any, Any]:
+    """A group's two process groups: for tensors, and for control."""
+    return dist.new_group(ranks, timeout, backend_for(device)), dist.new_group(ranks, timeout, "gloo")
+
+
 @dataclass(frozen=True)
 class Group:
     """`Group()` is one process on its own, and needs no `torch.distributed`."""
@@ -35,8 +44,7 @@ class Group:
 
     def subgroup(self, ranks: list[int]) -> "Group | None":
         """A group of some ranks of the world, or None outside it. All ranks call this."""
-        tensors = dist.new_group(ranks, timeout=self.timeout)
-        control = dist.new_group(ranks, timeout=self.timeout, backend="gloo")
+        tensors, control = open_channels(ranks, self.device, self.timeout)
         if self.rank not in ranks:
             return None
         place = (ranks.index(self.rank), len(ranks), self.local_rank, self.local_size)

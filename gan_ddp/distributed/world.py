@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from gan_ddp import console
-from gan_ddp.distributed.group import Group
+from gan_ddp.distributed.group import Group, backend_for, open_channels
 from gan_ddp.errors import PeerLost, TrainingError, UserError
 
 # Ranks import torch at their own pace, so a short collective timeout must not apply to the first meeting.
@@ -27,15 +27,13 @@ def join_world(device: str = "auto", timeout_seconds: float = 300) -> Iterator[G
     """The group of all ranks: those of the launcher, or this process alone. An existing process group is kept."""
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     chosen = _choose_device(device, local_rank, local_size)
-    backend = "nccl" if chosen.type == "cuda" else "gloo"
     timeout = timedelta(seconds=timeout_seconds)
     ours = not dist.is_initialized()
     if ours:
-        _start_process_group(backend, max(timeout, _LEAST_JOIN_TIMEOUT))
+        _start_process_group(backend_for(chosen), max(timeout, _LEAST_JOIN_TIMEOUT))
     console.set_rank(dist.get_rank())
     try:
-        tensors = dist.new_group(timeout=timeout, backend=backend)
-        control = dist.new_group(timeout=timeout, backend="gloo")
+        tensors, control = open_channels(None, chosen, timeout)
         yield Group(dist.get_rank(), dist.get_world_size(), local_rank, local_size, chosen, timeout, tensors, control)
     except TrainingError:
         raise

@@ -25,7 +25,7 @@ class Objective(nn.Module):
             built = REGULARIZERS.build(entry.name, entry.arguments, f"loss.regularizers.{key}", **context)
             if not isinstance(built, nn.Module) or _role(built) not in ("generator", "discriminator"):
                 raise UserError(f"'{entry.name}' must be an nn.Module whose role is 'generator' or 'discriminator'.")
-            if _role(built) == "generator" and getattr(built, "slopes", ()):
+            if _role(built) == "generator" and hasattr(built, "slopes"):
                 raise UserError(f"'{entry.name}' trains the generator, so it cannot ask for D's `slopes`.")
             if "." in key or hasattr(self.regularizers, key):
                 raise UserError(f"'{key}' cannot be a key of loss.regularizers. Use another, with name: {entry.name}")

@@ -57,7 +57,7 @@ class RedisWorker(Strategy):
         gradients = self._local_gradients(role, closures, statistics)
         finite = gradient_norm(gradients.values()).isfinite()
         self.loss_scales[role].update(finite)
-        header = {"kind": "gradient", "role": role, "version": self._versions[role]}
+        header: dict[str, Any] = {"kind": "gradient", "role": role, "version": self._versions[role]}
         header["statistics"] = {name: value.item() for name, value in statistics.items()}
         with self._link.reporting_loss():
             if reply := self._request(header, gradients=gradients, buffers=stored_buffers(self.nets[role])):

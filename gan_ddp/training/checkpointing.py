@@ -77,7 +77,7 @@ class Checkpointer:
         """Save the step at which the run ended, and wait until all is on disk."""
         if self._trainer.step > self._saved_step:
             self._save(numbered=True, prune=not self._trainer.guard.check(self._trainer.step))
-        self._group.on_leader(lambda: self._writer and self._writer.wait())
+        self._group.on_leader(lambda: self._writer.wait() if self._writer else None)
 
     def _save(self, numbered: bool, prune: bool) -> None:
         group, step = self._group, self._trainer.step

@@ -23,7 +23,7 @@ class AveragedGenerator:
         self._live, self._config, self._batch_size, self._labels = live, config, batch_size, labels
         self._average = average.eval().requires_grad_(False)
         self._average.load_state_dict(live.state_dict())
-        self._parameters = list(average.parameters()), list(live.parameters())
+        self._parameters: tuple[list[Tensor], list[Tensor]] = list(average.parameters()), list(live.parameters())
         self._calibrated = False
 
     @torch.no_grad()

@@ -51,8 +51,8 @@ def _train_and_record(
     if checkpoint is not None:
         changes = check_changes(checkpoint, to_plain(config), describe_data(parts), folder.path)
     elif (source := config.run.init_from) is not None:
-        nets, classes = parts.nets.values(), parts.data.class_names[: parts.num_classes]
-        group.on_leader(lambda: initialise_from(source, *nets, classes, config.run.trust_code))  # type: ignore[call-arg]
+        (generator, discriminator), classes = parts.nets.values(), parts.data.class_names[: parts.num_classes]
+        group.on_leader(lambda: initialise_from(source, generator, discriminator, classes, config.run.trust_code))
 
     trainer = assemble(parts, strategy, stop)
     cleanup.callback(trainer.feed.close)

@@ -117,6 +117,8 @@ class Monitor:
         rate = (step - self._timed_step) * self._config.train.batch_size / (now - self._timed_at)
         self._timed_step, self._timed_at = step, now
         rates = {f"lr/{role[0]}": options["lr"] for role, options in self._trainer.strategy.options.items()}
+        if self._group.device.type == "cuda":
+            means["peak_gpu_bytes"] = max(self._group.gather(torch.cuda.max_memory_allocated()))
         return means | rates | self._trainer.strategy.counters | {"images_per_second": self._group.share(rate)}
 
     def _evaluate(self, step: int) -> dict[str, float]:

@@ -33,7 +33,9 @@ def test_takes_any_size_with_or_without_labels(resolution, channels, num_classes
 def usual_generator(G, z):
     first = G.project.weight.T.unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)
     x = F.conv_transpose2d(z[:, :, None, None], first)
-    return nn.Sequential(*(m for pair in zip(G.norms, G.convs, strict=True) for m in (pair[0], nn.ReLU(), pair[1])))(x).tanh()
+    return nn.Sequential(*(m for pair in zip(G.norms, G.convs, strict=True) for m in (pair[0], nn.ReLU(), pair[1])))(
+        x
+    ).tanh()
 
 
 def usual_discriminator(D, x):
@@ -60,7 +62,9 @@ def test_equals_the_usual_nets_also_under_a_penalty():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("small", "large", "side"), [(8, 1, (3, 5)), (8, 3, (8, 8)), (128, 64, (8, 4)), (256, 256, (2, 4))])
+@pytest.mark.parametrize(
+    ("small", "large", "side"), [(8, 1, (3, 5)), (8, 3, (8, 8)), (128, 64, (8, 4)), (256, 256, (2, 4))]
+)
 def test_each_special_form_equals_the_stock_convolution(dtype, tolerance, transposed, small, large, side):
     torch.manual_seed(0)
     x = torch.randn(3, small, *side) if transposed else torch.randn(3, large, 2 * side[0], 2 * side[1])

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+RANKS ?= $(shell .venv/bin/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
+BIN := .venv/bin
+
+.PHONY: train test lint bench
+
+train: .venv/.base
+	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node $(RANKS) train.py $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+EXTRAS_dev := [all,dev]
+EXTRAS_bench := [bench]
+
+.venv/.%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS_$*)'
+	touch $@

@@ -1,0 +1,25 @@
+import os
+import tempfile
+
+import pytest
+
+# Set before torch loads, here and in every process that the tests start.
+os.environ["OMP_NUM_THREADS"] = "1"
+_cache = tempfile.TemporaryDirectory(prefix="gan_ddp-tests-", ignore_cleanup_errors=True)
+os.environ["GAN_DDP_CACHE"] = _cache.name
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _leave_no_process_behind():
+    yield
+    from launching import Job
+
+    Job.kill_all()

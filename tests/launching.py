@@ -1,0 +1,162 @@
+"""Real ranks that start at once: they are forked from a process that has already imported torch."""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from gan_ddp.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PATIENCE = 180  # Seconds. It only bounds a hang.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["gan_ddp.training.launch", "torch._dynamo", "torch.utils.tensorboard", "pytest"])
+
+# A few steps of the toy nets on the toy images.
+TOY = [
+    "model.name=toys:build",
+    "data.source=toys:Stripes",
+    "data.resolution=8",
+    "train.steps=6",
+    "train.batch_size=12",
+    "train.precision=fp32",
+    "train.device=cpu",
+    "train.threads=1",
+    "eval.every=0",
+    "log.every=2",
+]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+
+
+def _be_rank(function, args, environment, log):
+    os.environ.clear()
+    os.environ.update(environment)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.exit(function(*args))
+
+
+class Job:
+    """`function(*args)` on each of some ranks. Its result is the rank's exit status."""
+
+    _all: ClassVar[list] = []
+
+    def __init__(self, function, *args, ranks=1, rank_args=None, environment=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._logs = [Path(self._folder.name) / f"{rank}.log" for rank in range(ranks)]
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free_port(),
+            "WORLD_SIZE": ranks,
+            "LOCAL_WORLD_SIZE": ranks,
+        }
+        self.processes = []
+        for rank, log in enumerate(self._logs):
+            log.touch()
+            launcher = shared | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {}
+            variables = os.environ | {key: str(value) for key, value in (launcher | (environment or {})).items()}
+            process = _FORKS.Process(
+                target=_be_rank, args=(function, rank_args[rank] if rank_args else args, variables, log)
+            )
+            process.start()
+            self.processes.append(process)
+        self._all.extend(self.processes)
+
+    @property
+    def output(self):
+        return "".join(log.read_text() for log in self._logs)
+
+    def wait(self, ranks=None):
+        """The exit statuses of all ranks, or of those named."""
+        chosen = self.processes if ranks is None else [self.processes[rank] for rank in ranks]
+        deadline = time.monotonic() + PATIENCE
+        for process in chosen:
+            process.join(max(deadline - time.monotonic(), 0))
+            assert process.exitcode is not None, f"a rank hangs:\n{self.output}"
+        return [process.exitcode for process in chosen]
+
+    def expect(self, status=0):
+        assert set(self.wait()) == {status}, self.output
+        assert "Traceback" not in self.output, self.output
+        return self.output
+
+    def signal(self, number, ranks=None):
+        for rank in range(len(self.processes)) if ranks is None else ranks:
+            os.kill(self.processes[rank].pid, number)
+
+    @classmethod
+    def kill_all(cls):
+        while cls._all:
+            process = cls._all.pop()
+            process.kill()
+            process.join()
+
+
+def start(run_dir, *overrides, ranks=1, base=TOY, environment=None):
+    return Job(main, ["train", *base, f"run.dir={run_dir}", *overrides], ranks=ranks, environment=environment)
+
+
+def train(run_dir, *overrides, ranks=1, base=TOY):
+    """Train to the end, and return the last checkpoint."""
+    start(run_dir, *overrides, ranks=ranks, base=base).expect(0)
+    return latest(run_dir)
+
+
+def torchrun(*arguments, options=("--standalone", "--nproc-per-node=2"), prefix=()):
+    command = [*prefix, sys.executable, "-m", "torch.distributed.run", *options, str(ROOT / "train.py"), *arguments]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def saved_steps(run_dir):
+    return sorted(int(path.stem[5:]) for path in (run_dir / "checkpoints").glob("step-*.pt"))
+
+
+def latest(run_dir):
+    return torch.load(run_dir / "checkpoints" / f"step-{saved_steps(run_dir)[-1]:08d}.pt", weights_only=True)
+
+
+def metrics(run_dir):
+    path = run_dir / "metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def assert_same_weights(first, second, tolerance=1e-10, nets=("generator", "discriminator", "generator_ema")):
+    for net in nets:
+        torch.testing.assert_close(first[net], second[net], rtol=tolerance, atol=tolerance)
+
+
+def assert_identical(first, second, path="checkpoint"):
+    """Bit for bit, in everything but the configuration."""
+    if isinstance(first, dict):
+        assert first.keys() == second.keys(), path
+        for key in first.keys() - {"config"}:
+            assert_identical(first[key], second[key], f"{path}.{key}")
+    elif isinstance(first, list | tuple):
+        for index, pair in enumerate(zip(first, second, strict=True)):
+            assert_identical(*pair, f"{path}.{index}")
+    elif torch.is_tensor(first):
+        assert torch.equal(first, second), path
+    else:
+        assert repr(first) == repr(second), path

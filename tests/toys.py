@@ -1,0 +1,109 @@
+"""Tiny nets, data and saboteurs, plugged in by import path as a user's would be."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+class Generator(nn.Module):
+    latent_dim = 6
+
+    def __init__(self, norm, noise):
+        super().__init__()
+        self.noise = noise
+        self.layers = nn.Sequential(
+            nn.Linear(6, 64),
+            nn.Unflatten(1, (4, 4, 4)),
+            nn.BatchNorm2d(4) if norm else nn.Identity(),
+            nn.SiLU(),
+            nn.ConvTranspose2d(4, 1, 4, 2, 1),
+            nn.Tanh(),
+        )
+
+    def forward(self, z, labels=None):
+        return self.layers(z + self.noise * torch.randn_like(z) if self.training else z)
+
+
+class Discriminator(nn.Module):
+    def __init__(self, norm, spare):
+        super().__init__()
+        first, second = nn.Conv2d(1, 4, 4, 2, 1), nn.Conv2d(4, 4, 3, 1, 1)
+        middle = [nn.utils.parametrizations.spectral_norm(second), nn.BatchNorm2d(4)] if norm else [second]
+        self.layers = nn.Sequential(first, nn.SiLU(), *middle, nn.SiLU(), nn.Flatten(), nn.Linear(64, 1))
+        self.never_used = nn.Linear(2, 2) if spare else None
+
+    def forward(self, x, labels=None):
+        return self.layers(x).squeeze(1)
+
+
+def build(resolution, channels, num_classes, norm: bool = False, noise: float = 0.0, spare: bool = False):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(7)
+        return Generator(norm, noise), Discriminator(norm, spare)
+
+
+def build_collapsed(resolution, channels, num_classes):
+    generator, discriminator = build(resolution, channels, num_classes)
+    nn.init.zeros_(generator.layers[0].weight)
+    return generator, discriminator
+
+
+class Stripes(torch.utils.data.Dataset):
+    """8x8 images that are bright above and dark below."""
+
+    def __init__(self, count: int = 50, seed: int = 0):
+        noise = torch.randn(count, 1, 8, 8, generator=torch.Generator().manual_seed(seed))
+        self.images = (128 + 75 * self.pattern() + 12 * noise).clamp(0, 255).byte()
+
+    @staticmethod
+    def pattern():
+        return torch.tensor([1.0] * 4 + [-1.0] * 4).view(1, 8, 1).expand(1, 8, 8)
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.images[index], index % 3
+
+
+def distance_from_stripes(images):
+    """About 0.6 for an untrained generator, and near 0 for one that has learned."""
+    return (images.mean(0) - Stripes.pattern() * 75 / 127.5).abs().mean().item()
+
+
+class Saboteur(nn.Module):
+    """A regulariser that adds nothing, but does its `deed` on some ranks, from one step to another."""
+
+    def __init__(self, deed: str, first: int, last: int = 0, ranks: tuple[int, ...] = (0,), once: str = ""):
+        super().__init__()
+        self.deed, self.steps, self.once = deed, range(first, (last or first) + 1), once
+        self.active = int(os.environ.get("RANK", 0)) in ranks
+
+    def forward(self, scene):
+        nothing = scene.logits("real").sum() * 0
+        position = scene.batch.draws._position
+        if not self.active or len(position) == 1 or position[1] not in self.steps:  # The trial has no step.
+            return nothing
+        if self.once:
+            if Path(self.once).exists():
+                return nothing
+            Path(self.once).touch()
+        if self.deed == "infinity":
+            scene.score(scene.reals * torch.inf)  # Spoils batch norm's statistics too.
+            return scene.logits("real").sum() * torch.inf
+        if self.deed == "drift":
+            next(scene._discriminator.parameters()).data += 1e-6
+        elif self.deed == "dawdle":
+            time.sleep(0.05)
+        else:
+            os.kill(os.getpid(), getattr(signal, self.deed))
+        return nothing
+
+
+def sabotage(deed, first, last=0, ranks=(0,), once=""):
+    entry = f"name: 'toys:Saboteur', deed: {deed}, first: {first}, last: {last}, ranks: {list(ranks)}, once: '{once}'"
+    return f"loss.regularizers.saboteur={{{entry}}}"

@@ -1,0 +1,25 @@
+"""The examples that the docs point to."""
+
+import shlex
+
+from launching import metrics, start, train
+
+from examples import gaussians, own_parts
+
+
+def test_own_loss_and_regulariser(tmp_path):
+    overrides = shlex.split(own_parts.__doc__.partition("train.py")[2])
+    train(tmp_path / "own", *overrides, ranks=2)
+    train(tmp_path / "plain", ranks=2)
+    own, plain = metrics(tmp_path / "own")[0], metrics(tmp_path / "plain")[0]
+    assert own["penalty/drift"] > 0
+    assert own["loss/d"] != plain["loss/d"]
+    assert "Did you mean 'smoothing'?" in start(tmp_path / "typo", *overrides, "loss.smothing=0").expect(2)
+
+
+def test_own_model_and_data_that_are_not_images(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    gaussians.main(["train.steps=3", "train.device=cpu", "eval={every: 3, samples: 16}"])
+    assert capsys.readouterr().out.count("of 25 modes") == 2
+    (line,) = metrics(tmp_path / "runs" / "gaussians-relativistic-0")
+    assert {"penalty/r1", "penalty/r2", "eval/sliced_wasserstein"} <= line.keys()

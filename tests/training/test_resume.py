@@ -1,0 +1,123 @@
+"""A run that is stopped and launched again ends as if it had never been stopped."""
+
+import signal
+
+import pytest
+import torch
+from launching import TOY, Job, assert_identical, assert_same_weights, latest, metrics, saved_steps, start, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from toys import sabotage
+
+from gan_ddp.cli.main import main
+
+# Everything that has state.
+STATEFUL = [
+    *TOY,
+    "model.args={norm: true, noise: 0.1}",
+    "augment={name: ada, probability: 0.3, ramp_images: 100, every: 3}",
+    "loss.regularizers={r1: {every: 2}, path_length: {every: 3}, lecam: {}}",
+    "schedule={name: plateau, metric: loss/g, patience: 0, threshold: 0.5, warmup_steps: 2}",
+    "data.flip=true",
+    "train.steps=14",
+    "train.micro_batch_size=3",
+    "checkpoint.every=5",
+    "log.every=3",
+    "log.sample_every=2",
+    "eval={every: 4, samples: 16}",
+]
+
+
+def without_speed(lines):
+    return [{key: value for key, value in line.items() if key != "images_per_second"} for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "extra"),
+    [
+        (1, ["train.precision=fp16"]),
+        (2, ["train.precision=bf16"]),
+        (3, ["strategy={shared_memory: false, bucket_megabytes: 0.0005}"]),
+    ],
+)
+def test_a_killed_run_ends_bit_for_bit_the_same(tmp_path, ranks, extra):
+    killer = sabotage("SIGKILL", 9, once=tmp_path / "killed")
+    job = start(tmp_path / "broken", killer, *extra, ranks=ranks, base=STATEFUL)
+    assert job.wait()[0] == -signal.SIGKILL
+    assert metrics(tmp_path / "broken")[-1]["step"] == 8
+    with (tmp_path / "broken" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9, "lo')
+
+    assert "from step 5" in start(tmp_path / "broken", killer, *extra, ranks=ranks, base=STATEFUL).expect(0)
+    whole = train(tmp_path / "whole", killer, *extra, ranks=ranks, base=STATEFUL)
+    assert_identical(latest(tmp_path / "broken"), whole)
+    assert whole["schedule"]["plateau"]["multiple"] < 1
+    assert without_speed(metrics(tmp_path / "broken")) == without_speed(metrics(tmp_path / "whole"))
+    board = EventAccumulator(str(tmp_path / "broken" / "tensorboard"), {"images": 0, "scalars": 0}).Reload()
+    assert [event.step for event in board.Scalars("loss/d")] == [3, 6, 9, 12, 14]
+    assert [event.step for event in board.Images("samples")] == list(range(2, 15, 2))
+
+
+def test_raising_the_steps_extends_a_run_and_a_finished_one_says_so(tmp_path):
+    train(tmp_path / "extended", "train.steps=7", base=STATEFUL)
+    before = {path: path.read_bytes() for path in (tmp_path / "extended").rglob("*") if path.is_file()}
+    assert "already finished" in start(tmp_path / "extended", "train.steps=7", base=STATEFUL).expect(0)
+    assert before == {path: path.read_bytes() for path in (tmp_path / "extended").rglob("*") if path.is_file()}
+
+    assert "changed train.steps: 7 -> 14" in start(tmp_path / "extended", base=STATEFUL).expect(0)
+    assert_same_weights(latest(tmp_path / "extended"), train(tmp_path / "whole", base=STATEFUL), tolerance=0)
+
+
+def test_resumes_on_another_number_of_ranks_at_the_same_place(tmp_path):
+    for ranks, steps in [(2, 3), (3, 5), (1, 8)]:
+        moved = train(tmp_path / "moved", "train.precision=fp64", f"train.steps={steps}", ranks=ranks)
+    assert_same_weights(moved, train(tmp_path / "whole", "train.precision=fp64", "train.steps=8"))
+
+
+def test_harmless_changes_take_effect_and_are_reported(tmp_path):
+    before = train(tmp_path)
+    changes = ["train.steps=8", "optim.generator.lr=0", "train.batch_size=4", "loss.regularizers.lecam.weight=1"]
+    assert "changed optim.generator.lr: 0.001 -> 0.0" in start(tmp_path, *changes, ranks=2).expect(0)
+    assert_same_weights(latest(tmp_path), before, tolerance=0, nets=["generator"])
+    assert latest(tmp_path)["feed"]["position"] == 6 * 12 + 2 * 4
+    assert metrics(tmp_path)[-1]["lr/g"] == 0
+
+
+def test_changes_that_would_spoil_the_run_are_refused_by_name(tmp_path):
+    train(tmp_path)
+    config = (tmp_path / "config.yaml").read_text()
+    for change in ["model.args.norm=true", "run.seed=1", "optim.generator.name=sgd", "loss.name=hinge"]:
+        assert change.split("=")[0] in start(tmp_path, "train.steps=9", change).expect(2)
+    assert "data.source" in start(tmp_path, "train.steps=9", "data.args.seed=1", ranks=2).expect(2)
+    assert saved_steps(tmp_path) == [6]
+    assert (tmp_path / "config.yaml").read_text() == config
+
+
+def test_the_stored_configuration_repeats_the_run(tmp_path):
+    first = train(tmp_path / "first", base=STATEFUL)
+    assert_identical(train(tmp_path / "second", base=["--config", str(tmp_path / "first" / "config.yaml")]), first)
+
+
+def test_a_node_that_cannot_see_the_folder_gets_the_checkpoint_from_rank_0(tmp_path):
+    train(tmp_path / "seen", ranks=2)
+    commands = [(["train", *TOY, "train.steps=9", f"run.dir={tmp_path / name}"],) for name in ("seen", "elsewhere")]
+    Job(main, ranks=2, rank_args=commands).expect(0)
+    assert_identical(latest(tmp_path / "seen"), train(tmp_path / "whole", "train.steps=9", ranks=2))
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_fine_tuning_starts_from_the_weights_and_freezes_layers(tmp_path):
+    source = train(tmp_path / "source")
+    tuning = [
+        f"run.init_from={tmp_path / 'source'}",
+        "run.freeze_d_layers=1",
+        "data.args.seed=1",
+        "optim.generator.lr=0",
+    ]
+    tuned = train(tmp_path / "tuned", *tuning, ranks=2)
+    assert tuned["step"] == 6
+    assert any(
+        torch.equal(tuned["generator"]["layers.0.weight"], source[net]["layers.0.weight"])
+        for net in ("generator", "generator_ema")
+    )
+    assert torch.equal(tuned["discriminator"]["layers.0.weight"], source["discriminator"]["layers.0.weight"])
+    assert not torch.equal(tuned["discriminator"]["layers.2.weight"], source["discriminator"]["layers.2.weight"])
