@@ -12,8 +12,12 @@ class TrainingError(RuntimeError):
     """A run cannot go on, through no mistake in the input; the exit status is 1."""
 
 
-class PeerLost(TrainingError):
-    """Another process died or froze. Unlike other errors, it cannot be agreed with the other ranks."""
+class LocalError(TrainingError):
+    """Unlike the others, this one cannot be agreed among the ranks, so whichever rank meets it reports it."""
+
+
+class PeerLost(LocalError):
+    """Another process died or froze."""
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

@@ -52,6 +52,21 @@ def build_collapsed(resolution, channels, num_classes):
     return generator, discriminator
 
 
+class Viewer(nn.Linear):
+    def forward(self, x, labels=None):
+        return super().forward(x.view(len(x), -1))
+
+
+def build_with_views(resolution, channels, num_classes):
+    generator = nn.Sequential(nn.Linear(6, 3 * 8 * 8), nn.Unflatten(1, (3, 8, 8)))
+    generator.latent_dim, generator.forward = 6, lambda z, labels=None: nn.Sequential.forward(generator, z)
+    return generator, Viewer(3 * 8 * 8, 1)
+
+
+def build_with_stock_sync_norm(resolution, channels, num_classes):
+    return tuple(map(nn.SyncBatchNorm.convert_sync_batchnorm, build(resolution, channels, num_classes, norm=True)))
+
+
 class Stripes(torch.utils.data.Dataset):
     """8x8 images that are bright above and dark below."""
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from gan_ddp import __version__, console
 from gan_ddp.config.stored import hide_password
-from gan_ddp.errors import PeerLost, TrainingError, UserError, suggest
+from gan_ddp.errors import LocalError, TrainingError, UserError, suggest
 
 _COMMANDS = ("train", "sample", "interpolate", "project", "evaluate", "export", "prepare", "models")
 _SECONDS_TO_LET_FIRST_RANK_SPEAK = 30
@@ -55,7 +55,7 @@ def _overview() -> argparse.ArgumentParser:
 
 def _report_once(error: Exception) -> None:
     """Once a node. torchrun ends the other ranks when the first has spoken; one that is still here was alone in it."""
-    if os.environ.get("LOCAL_RANK", "0") != "0" and not isinstance(error, PeerLost):
+    if os.environ.get("LOCAL_RANK", "0") != "0" and not isinstance(error, LocalError):
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return
         time.sleep(_SECONDS_TO_LET_FIRST_RANK_SPEAK)

@@ -37,8 +37,7 @@ def load_config(recipe_or_file: str | Path | None = None, overrides: Iterable[st
         _drop_arguments_of_renamed(values, change, Config().model_dump())
     for change in changes:
         _merge(values, change)
-    _merge(values, {"run": {}})
-    if isinstance(values["run"], dict) and values["run"].get("dir") is None:
+    if isinstance(values.setdefault("run", {}), dict) and values["run"].get("dir") is None:
         values["run"]["dir"] = _default_run_dir(path.stem, changes)
     try:
         return Config.model_validate(OmegaConf.to_container(OmegaConf.create(values), resolve=True))
@@ -111,16 +110,16 @@ def _drop_arguments_of_renamed(values: dict[str, Any], change: dict[str, Any], d
 
 def _merge(values: dict[str, Any], change: dict[str, Any]) -> None:
     for key, value in change.items():
-        if isinstance(value, dict) and isinstance(values.get(key), dict):
+        if value and isinstance(value, dict) and isinstance(values.get(key), dict):
             _merge(values[key], value)
-        elif value != {} or values.get(key) is None:
+        else:
             values[key] = value
 
 
 def _default_run_dir(recipe: str, changes: list[dict[str, Any]]) -> str:
     """Named after what would make another run of it, so that trying other data does not collide."""
     changed = {key: value for change in changes for key, value in flatten(change).items()}
-    names = [Path(str(changed[key])).name for key in ("model.name", "data.source") if key in changed]
+    names = [Path(str(changed[key])).name for key in ("model.name", "data.source", "run.init_from") if changed.get(key)]
     return "runs/" + "-".join(re.sub(r"[^\w.]+", "-", name).strip("-") for name in [recipe, *names])
 
 

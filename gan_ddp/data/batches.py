@@ -1,6 +1,7 @@
 """A rank's share of each global batch, read ahead and converted on the device."""
 
 import itertools
+import signal
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -111,4 +112,12 @@ class Batches:
             num_workers=self._workers,
             pin_memory=self._on_cuda,
             generator=torch.Generator(),
+            worker_init_fn=_ignore_stop_signals,
         )
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    """torchrun signals a rank's whole process group, and the rank needs its readers to finish the step."""
+    for name in ("SIGTERM", "SIGINT", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)

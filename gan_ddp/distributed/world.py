@@ -2,6 +2,8 @@
 
 import os
 import re
+import signal
+import sys
 import threading
 import time
 import uuid
@@ -19,6 +21,7 @@ from gan_ddp.errors import PeerLost, TrainingError, UserError
 
 # Ranks import torch at their own pace, so a short collective timeout must not apply to the first meeting.
 _LEAST_JOIN_TIMEOUT = timedelta(seconds=120)
+_SECONDS_TO_SAVE = 30
 _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by|Timed out waiting|NCCL.*(timeout|remote)", re.I)
 
 
@@ -45,7 +48,8 @@ def join_world(device: str = "auto", timeout_seconds: float = 300) -> Iterator[G
             ) from error
         raise
     finally:
-        if ours:
+        # After a failure, NCCL would wait here for peers that are stuck in a collective, and the cause would go unsaid.
+        if ours and not (chosen.type == "cuda" and sys.exception()):
             dist.destroy_process_group()
 
 
@@ -99,12 +103,14 @@ def _agree_on_fresh_prefix(store: dist.Store, rank: int, size: int, timeout: tim
 
 @cache
 def _exit_with_launcher() -> None:
-    """Workers outlive a killed torchrun, and would keep the run folder locked."""
+    """Workers outlive a killed torchrun, and would keep the run folder locked. Stop as if it had asked us to."""
     launcher = os.getppid()
 
     def watch() -> None:
         while os.getppid() == launcher:
             time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_SECONDS_TO_SAVE)
         os._exit(1)
 
     threading.Thread(target=watch, name="launcher-watch", daemon=True).start()

@@ -53,6 +53,9 @@ def initialise_from(
     for role, names in missed.items():
         if names:
             console.warn(f"Not loaded into the {role}, being absent or of another shape: {_some(names)}.")
+    for net, old_state in [(generator, stored.generator), (discriminator, stored.discriminator or {})]:
+        if homeless := sorted(old_state.keys() - net.state_dict().keys()):
+            console.warn(f"Not loaded, as the new nets have no place for them: {_some(homeless)}.")
     if stored.discriminator is None:
         console.warn(f"{model} holds no discriminator, so that starts from random weights.")
     if old_names and (new_classes := [name for name in class_names if name not in old_names]):

@@ -1,6 +1,6 @@
 """DCGAN (Radford et al., arXiv:1511.06434).
 
-With labels, G gets a one-hot class beside its latent, and D has one output for each class, of which the label's counts.
+With labels, G gets a one-hot class beside its latent, and D a learned plane for the class beside the image's channels.
 """
 
 from itertools import pairwise
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 
 from gan_ddp.config.schema import PositiveCount
 from gan_ddp.models.convolution import conv2d
+
+_PLANE_SIDE = 32
+_CLASS_WEIGHT = 2.0  # With much more, G ignores its latent and makes one image a class.
 
 
 def build(
@@ -39,8 +42,8 @@ class Generator(nn.Module):
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
         if self.num_classes:
-            # Scaled so that the class weighs as much as the whole latent.
-            z = torch.cat([z, _one_hot(labels, self.num_classes).to(z.dtype) * self.latent_dim**0.5], dim=1)
+            one_hot = _required(labels)[:, None] == torch.arange(self.num_classes, device=z.device)
+            z = torch.cat([z, _CLASS_WEIGHT * one_hot.to(z.dtype)], dim=1)
         x = self.project(z).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)
         for norm, conv in zip(self.norms, self.convs, strict=True):
             x = conv2d(F.relu(norm(x), inplace=True), cast(Tensor, conv.weight), stride=2, padding=1, transposed=True)
@@ -52,18 +55,24 @@ class Discriminator(nn.Module):
 
     def __init__(self, widths: list[int], channels: int, num_classes: int) -> None:
         super().__init__()
-        self.num_classes = num_classes
         self.stem = nn.Conv2d(channels, widths[0], 4, 2, 1, bias=False)
         self.blocks = nn.ModuleList(DownBlock(narrow, wide) for narrow, wide in pairwise(widths))
         # The usual 4x4-to-1x1 convolution is this matrix product.
-        self.score = nn.Linear(4 * 4 * widths[-1], max(num_classes, 1), bias=False)
+        self.score = nn.Linear(4 * 4 * widths[-1], 1, bias=False)
+        self.planes = nn.Embedding(num_classes, _PLANE_SIDE**2) if num_classes else None
+        # Apart from the stem, so that its weights carry over when fine-tuning adds or drops labels.
+        self.plane_stem = nn.Conv2d(1, widths[0], 4, 2, 1, bias=False) if num_classes else None
 
     def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> Tensor:
-        x = conv2d(x, self.stem.weight, stride=2, padding=1, slope=0.2)
+        weight: Tensor = self.stem.weight
+        if self.planes is not None and self.plane_stem is not None:
+            plane = self.planes(_required(labels)).view(-1, 1, _PLANE_SIDE, _PLANE_SIDE)
+            x = torch.cat([x, F.interpolate(plane, x.shape[2:])], dim=1)
+            weight = torch.cat([weight, self.plane_stem.weight], dim=1)
+        x = conv2d(x, weight, stride=2, padding=1, slope=0.2)
         for block in self.blocks:
             x = block(x, parts)
-        scores = self.score(x.permute(0, 2, 3, 1).flatten(1))
-        return (scores * _one_hot(labels, self.num_classes)).sum(1) if self.num_classes else scores.squeeze(1)
+        return self.score(x.permute(0, 2, 3, 1).flatten(1)).squeeze(1)
 
 
 class DownBlock(nn.Module):
@@ -77,10 +86,10 @@ class DownBlock(nn.Module):
         return F.leaky_relu(x, 0.2, inplace=True)
 
 
-def _one_hot(labels: Tensor | None, num_classes: int) -> Tensor:
+def _required(labels: Tensor | None) -> Tensor:
     if labels is None:
         raise ValueError("This net is conditional: pass labels.")
-    return labels[:, None] == torch.arange(num_classes, device=labels.device)
+    return labels
 
 
 def _initialise(layer: nn.Module) -> None:

@@ -130,7 +130,6 @@ class Discriminator(nn.Module):
     """`widths` has one entry a size, down to 4x4. Labels enter by projection."""
 
     takes_parts = True
-    mixes_samples = True
 
     def __init__(self, widths: list[int], channels: int, num_classes: int, group_size: int, residual: bool) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ from gan_ddp.runs.checkpoint_file import (
 )
 
 _CONFIG_HEADER = "# The resolved configuration of this run. Pass this file to --config to repeat it.\n"
-_SECONDS_TO_WAIT_FOR_LOCK = 2  # The ranks of a killed launcher need a moment to notice.
+_SECONDS_TO_WAIT_FOR_LOCK = 4  # The ranks of a killed launcher need a moment to save.
 
 
 @contextmanager

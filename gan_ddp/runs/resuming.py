@@ -28,6 +28,8 @@ def check_changes(checkpoint: dict[str, Any], config: dict[str, Any], data: dict
         if before.get(key) != now.get(key)
     }
     spoiling = [change for key, change in changes.items() if any(fnmatchcase(key, fixed) for fixed in _FIXED)]
+    if "run.init_from" in changes and now["run.init_from"] is not None:
+        spoiling.append(changes["run.init_from"])
     same_preparation = not changes.keys() & {"data.resolution", "data.channels", "data.fit"}
     if same_preparation and checkpoint["data"]["fingerprint"] != data["fingerprint"]:
         spoiling.append(changes.get("data.source", f"data.source: the contents of {now['data.source']} have changed"))

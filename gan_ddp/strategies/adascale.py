@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,8 @@ class Gain:
 class AdaScaleStrategy(DDPStrategy):
     """`train.steps` counts small-batch steps here, so a run ends after fewer updates than that."""
 
+    statistic_names: ClassVar[set[str]] = {"adascale/gain_d", "adascale/gain_g"}
+
     def check(self, config: Config, micro_batches: int) -> None:
         if self.group.size * micro_batches < 2:
             raise UserError(
@@ -53,11 +55,12 @@ class AdaScaleStrategy(DDPStrategy):
 
     def steps(self, done: int) -> Iterator[int]:
         self._progress = max(self._progress, done)  # The run may have begun without AdaScale.
-        while not self.finished(done):
-            done += 1
-            self._schedule(self._progress + 1)
+        for step in super().steps(done):
             self._step_is_counted = False
-            yield done
+            yield step
+
+    def scheduled_step(self, step: int) -> float:
+        return self._progress + 1
 
     def finished(self, done: int) -> bool:
         return max(self._progress, done) >= self.plan.steps

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,8 @@ class Plan:
 class Strategy(ABC):
     """Owns the whole update: backward, synchronisation and the optimizer's step."""
 
+    statistic_names: ClassVar[set[str]] = set()  # Its own, which a plateau schedule may follow.
+
     def __init__(self, world: Group) -> None:
         self.group = world  # The ranks that log, evaluate, checkpoint and stop together.
         self.workers: Group | None = world  # The ranks that split a batch; None on a server.
@@ -70,8 +72,12 @@ class Strategy(ABC):
         """The numbers of the steps that this process runs. Each one's learning rates are set before it is yielded."""
         while not self.finished(done):
             done += 1
-            self._schedule(done)
+            self._schedule(self.scheduled_step(done))
             yield done
+
+    def scheduled_step(self, step: int) -> float:
+        """Where the step that is running stands in the schedule."""
+        return step
 
     def finished(self, done: int) -> bool:
         return done >= self.plan.steps

@@ -7,7 +7,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import redis
 import torch
@@ -25,6 +25,8 @@ from gan_ddp.strategies.tensors import gradient_norm, laid_out_like, overwrite, 
 
 class RedisServer(Strategy):
     """A step is complete when some worker has been through all its phases, and its update of G was not too stale."""
+
+    statistic_names: ClassVar[set[str]] = {"staleness"}
 
     def __init__(self, alone: Group, link: Link, max_staleness: int, private: PrivateRedis | None) -> None:
         super().__init__(alone)

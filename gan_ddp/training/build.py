@@ -12,6 +12,7 @@ from gan_ddp.data import Batches, TrainingSet, open_data
 from gan_ddp.distributed.batch_norm import synchronise_batch_norms
 from gan_ddp.distributed.draws import derive_seed
 from gan_ddp.distributed.group import Group
+from gan_ddp.errors import UserError
 from gan_ddp.evaluation.sampling import labels_like, spread_indices
 from gan_ddp.inference.fine_tuning import freeze_first_layers
 from gan_ddp.models.registry import MODELS, get_model
@@ -91,12 +92,27 @@ def prepare(config: Config, strategy: Strategy, world: Group) -> Parts:
     data = open_data(config.data, world)
     if config.data.channels is None:
         channels = 1 if len(data.item_shape) == 3 and data.item_shape[0] == 1 else 3
-        config = config.model_copy(update={"data": config.data.model_copy(update={"channels": channels})})
+        config = _changed(config, "data", channels=channels)
 
-    nets, spares = _nets(config, data, precision), _nets(config, data, precision)
-    check_combination(config, nets["discriminator"])
-    findings = world.together(lambda: try_out(config, spares, _objective(config, precision), data, share, precision))
-    return Parts(config, data, share, precision, nets, spares["generator"], objective, optimizers, schedule, findings)
+    def trial(config: Config) -> tuple[nn.Module, Findings]:
+        spares = _nets(config, data, precision)
+        check_combination(config, *spares.values())
+        return spares["generator"], try_out(config, spares, _objective(config, precision), data, share, precision)
+
+    try:
+        spare, findings = world.together(lambda: trial(config))
+    except UserError:
+        if not config.train.channels_last:
+            raise
+        # A net that calls `view` on images or feature maps works only in the ordinary layout.
+        config = _changed(config, "train", channels_last=False)
+        spare, findings = world.together(lambda: trial(config))
+    nets = _nets(config, data, precision)
+    return Parts(config, data, share, precision, nets, spare, objective, optimizers, schedule, findings)
+
+
+def _changed(config: Config, section: str, **values: object) -> Config:
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
 
 
 def _objective(config: Config, precision: Precision) -> Objective:
@@ -111,6 +127,8 @@ def _nets(config: Config, data: TrainingSet, precision: Precision) -> dict[Role,
     shape = config.data.resolution, config.data.channels, _num_classes(config, data)
     generator, discriminator = get_model(config.model.name, *shape, **config.model.args)
     freeze_first_layers(discriminator, config.run.freeze_d_layers)
+    if not config.train.channels_last:
+        discriminator.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(), *inputs[1:]))
     return {
         "generator": precision.place(generator, config.train.channels_last).train(),
         "discriminator": precision.place(discriminator, config.train.channels_last).train(),

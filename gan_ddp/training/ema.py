@@ -75,9 +75,5 @@ class AveragedGenerator:
 
 
 def _tracks_weights(layer: nn.Module) -> bool:
-    """Batch norm, and spectral norm in the zoo's form or either of torch's."""
-    return (
-        isinstance(layer, _BatchNorm | parametrize.ParametrizationList)
-        or getattr(layer, "tracks_weights", False)
-        or hasattr(layer, "weight_u")
-    )
+    """Batch norm, and spectral norm in either of torch's forms."""
+    return isinstance(layer, _BatchNorm | parametrize.ParametrizationList) or hasattr(layer, "weight_u")

@@ -9,7 +9,7 @@ import torch
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.data import Batches
 from gan_ddp.distributed.draws import Draws
-from gan_ddp.errors import UserError
+from gan_ddp.errors import LocalError, UserError
 from gan_ddp.objectives.batch import Batch
 from gan_ddp.training.phases import Phase
 
@@ -59,7 +59,10 @@ class Feed:
 
     def next(self, phase: Phase, burn_in: float) -> list[Batch]:
         if phase.new_reals:
-            self._reals, self._labels = self._batches.at(self._position)
+            try:
+                self._reals, self._labels = self._batches.at(self._position)
+            except UserError as error:
+                raise LocalError(str(error)) from error
             self._position += self.share.batch_size
         batches = []
         for index, rows in enumerate(self.share.micro_rows):

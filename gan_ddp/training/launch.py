@@ -44,7 +44,7 @@ def _train_and_record(
 ) -> None:
     config, group = parts.config, strategy.group
     evaluator = Evaluator(config.eval, parts.data, parts.num_classes, group) if config.eval.every else None
-    best = choose_metrics(parts, evaluator)
+    best = choose_metrics(parts, strategy, evaluator)
 
     # Only the leader looks at the folder, so the other nodes need not see it.
     checkpoint = group.on_leader(folder.acquire)

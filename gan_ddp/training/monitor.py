@@ -16,6 +16,7 @@ from gan_ddp.evaluation.health import DominanceWatch, collapse_warning
 from gan_ddp.evaluation.sampling import private_randomness, spread_indices
 from gan_ddp.runs.journal import Journal
 from gan_ddp.runs.pictures import make_grid
+from gan_ddp.strategies.base import Strategy
 from gan_ddp.training.build import Parts
 from gan_ddp.training.trainer import Trainer
 
@@ -31,9 +32,9 @@ class BestScore:
         self.metric, self._patience = metric, patience
         self.value, self.step, self._evaluations_since = math.nan, 0, 0
 
-    def observe(self, value: float, step: int) -> None:
+    def observe(self, value: float, step: int, regular: bool) -> None:
         sign = 1 if higher_is_better(self.metric) else -1
-        self._evaluations_since += 1
+        self._evaluations_since += regular
         if math.isfinite(value) and not sign * value <= sign * self.value:
             self.value, self.step, self._evaluations_since = value, step, 0
 
@@ -49,7 +50,7 @@ class BestScore:
             self.value, self.step, self._evaluations_since = state["value"], state["step"], state["since"]
 
 
-def choose_metrics(parts: Parts, evaluator: Evaluator | None) -> BestScore:
+def choose_metrics(parts: Parts, strategy: Strategy, evaluator: Evaluator | None) -> BestScore:
     """Check the metrics that the best checkpoint, early stopping and a plateau schedule follow."""
     config, plateau = parts.config, parts.schedule.plateau
     evaluated = {f"eval/{name}" for name in evaluator.metric_names} if evaluator else set()
@@ -63,7 +64,7 @@ def choose_metrics(parts: Parts, evaluator: Evaluator | None) -> BestScore:
         raise UserError("eval.patience needs evaluation, and eval.every=0 turns it off.")
     best = find(config.eval.metric or evaluator.default_metric, evaluated, "eval.metric") if evaluator else ""
     if plateau:
-        logged = parts.findings.statistic_names | _ALWAYS_LOGGED
+        logged = parts.findings.statistic_names | _ALWAYS_LOGGED | strategy.statistic_names | set(strategy.counters)
         plateau.follow(find(plateau.metric or best or "loss/g", evaluated | logged, "schedule.metric"))
     return BestScore(best, config.eval.patience)
 
@@ -94,7 +95,7 @@ class Monitor:
         last = last or self._best.out_of_patience
         if last and not logged:
             logged = self._training_metrics(step)
-        # What is measured only because the run ends changes no state, so that an extended run equals a longer one.
+        # What is measured only because the run ends steers nothing, so that an extended run equals a longer one.
         if log:
             self._trainer.statistics.clear()
         if plateau := self._parts.schedule.plateau:
@@ -128,7 +129,7 @@ class Monitor:
         self._group.on_leader(ema.calibrate)
         self._group.broadcast_(ema.net.buffers())
         scores = {f"eval/{name}": value for name, value in self._evaluator.evaluate(ema.net).items()}
-        self._best.observe(scores[self._best.metric], step)
+        self._best.observe(scores[self._best.metric], step, regular=_is_due(step, self._config.eval.every))
         return scores
 
     def _record(self, step: int, logged: dict[str, float], scores: dict[str, float]) -> None:

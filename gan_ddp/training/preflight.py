@@ -5,10 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.parametrize import is_parametrized
 
 from gan_ddp import console
+from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config
 from gan_ddp.data import TrainingSet, to_float
+from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.batch import Batch, Role
 from gan_ddp.objectives.objective import Objective
@@ -24,13 +27,15 @@ class Findings:
     has_unused_parameters: set[Role]
 
 
-def check_combination(config: Config, discriminator: nn.Module) -> None:
+def check_combination(config: Config, generator: nn.Module, discriminator: nn.Module) -> None:
+    if any(isinstance(layer, nn.SyncBatchNorm) for net in (generator, discriminator) for layer in net.modules()):
+        raise UserError(
+            "The model has nn.SyncBatchNorm, which hangs when one rank samples alone. "
+            "Use plain batch norm, and set train.sync_batchnorm=true."
+        )
     penalties = {entry.name for entry in config.loss.regularizers.values()}
-    spectral = any(
-        "SpectralNorm" in type(layer).__name__ or hasattr(layer, "weight_u") or getattr(layer, "tracks_weights", False)
-        for layer in discriminator.modules()
-    )
-    bounded = spectral or penalties - {"path_length"} or ":" in config.model.name
+    spectral = any(is_parametrized(layer) for layer in discriminator.modules())
+    bounded = spectral or penalties - {"path_length"} or is_import_path(config.model.name)
     if config.loss.name == "wasserstein" and not bounded:
         raise UserError(
             "The wasserstein loss diverges unless D's slope is bounded. "
@@ -52,7 +57,8 @@ def try_out(
     generator, discriminator = nets["generator"], nets["discriminator"]
     size = min([2, *(rows.stop - rows.start for rows in share.micro_rows)])
     items, labels = data.fetch([index % len(data) for index in range(size)])
-    reals = (to_float(items) if data.is_images else items).to(precision.device, precision.dtype)
+    reals = to_float(items).to(memory_format=torch.channels_last) if data.is_images else items
+    reals = reals.to(precision.device, precision.dtype)
     latents = torch.randn(size, getattr(generator, "latent_dim")).to(reals)  # noqa: B009
     batch = Batch(reals, latents, labels.to(precision.device) if config.data.conditional else None)
     findings = Findings(set(), set())
@@ -65,6 +71,7 @@ def try_out(
             if any(gradient is None for gradient in torch.autograd.grad(loss, weights, allow_unused=True)):
                 findings.has_unused_parameters.add(phase.role)
             findings.statistic_names.update(statistics)
+        findings.statistic_names.update(objective.advance_all(Group(device=precision.device), 1, 0.0))
     except UserError:
         raise
     except (RuntimeError, TypeError, ValueError) as error:

@@ -53,10 +53,10 @@ class Plateau:
         cooldown: Count = 0,
         min_factor: Fraction = 0.0,
     ) -> None:
-        self.metric, self._mode = metric, mode
+        self.metric, self._mode, self._threshold = metric, mode, threshold
         self._stand_in = torch.optim.SGD([torch.zeros(())], lr=1.0)
         self._scheduler = ReduceLROnPlateau(
-            self._stand_in, factor=factor, patience=patience, threshold=threshold, cooldown=cooldown, min_lr=min_factor
+            self._stand_in, factor=factor, patience=patience, threshold_mode="abs", cooldown=cooldown, min_lr=min_factor
         )
 
     def __call__(self, done: float, total: int) -> float:
@@ -69,6 +69,9 @@ class Plateau:
 
     def observe(self, metrics: dict[str, float]) -> None:
         if self.metric in metrics:
+            # Relative to the best's size: torch's relative mode takes a flat negative loss for an improving one.
+            best = self._scheduler.best
+            self._scheduler.threshold = self._threshold * abs(best) if math.isfinite(best) else 0.0
             self._scheduler.step(metrics[self.metric])
 
     def state_dict(self) -> dict[str, Any]:

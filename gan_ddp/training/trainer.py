@@ -53,7 +53,7 @@ class Trainer:
         group, workers = self.strategy.group, self.strategy.workers
         reseed(derive_seed(self.seed, step, workers.rank if workers else 0), group.device)
         self.feed.seek(step)
-        burn_in = self.schedule.burn_in(step)
+        burn_in = self.schedule.burn_in(self.strategy.scheduled_step(step))
         for phase in self.phases:
             if step % phase.every == 0:
                 with record_function(f"phase {phase.name}"):

@@ -39,7 +39,9 @@ def test_classes_can_be_added_or_dropped(old_classes, new_classes, tmp_path, cap
     old, new = save_run(tmp_path, classes=old_classes), varied_nets(classes=new_classes, width=4)
     initialise_from(str(tmp_path), *new, new_classes, False)
     assert torch.equal(new.generator.project.weight[:, :100], old.generator.project.weight[:, :100])
-    assert "discriminator, being absent or of another shape: score.weight." in capsys.readouterr().err
+    assert torch.equal(new.discriminator.stem.weight, old.discriminator.stem.weight)
+    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "Not loaded" in line)
+    assert "planes.weight" in warning
 
 
 def test_layers_of_another_shape_are_reported_and_keep_their_fresh_weights(tmp_path, capsys):

@@ -119,8 +119,6 @@ def test_parts_are_scored_as_separate_calls_would(name):
     assert D.eval().takes_parts
     apart = torch.cat([D(*part) for part in zip(images.chunk(2), labels.chunk(2), strict=True)])
     torch.testing.assert_close(D(images, labels, parts=2), apart)
-    alone = D(images[:1], labels[:1])
-    assert getattr(D, "mixes_samples", False) == (not torch.allclose(alone, apart[:1]))
 
 
 @each_model

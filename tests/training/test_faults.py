@@ -1,10 +1,12 @@
 """Signals, dead ranks, full disks, damaged files and infinite gradients."""
 
+import multiprocessing
 import os
 import resource
 import shutil
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from launching import TOY, Job, assert_identical, latest, metrics, saved_steps, 
 from toys import sabotage
 
 from gan_ddp.cli.main import main
+from gan_ddp.training import build
 
 ENDLESS = "train.steps=1000000"
 
@@ -32,6 +35,21 @@ def test_a_dead_or_frozen_rank_ends_the_job_with_a_clear_error(tmp_path, name, s
     assert "lost contact with another rank" in job.output
     assert "Traceback" not in job.output
     assert saved_steps(tmp_path) == [2]
+
+
+def with_reader_processes(argv):
+    """As beside a GPU. torchrun signals the rank's whole process group."""
+    os.setsid()
+    build.Batches = partial(build.Batches, workers=1)
+    multiprocessing.set_start_method("fork", force=True)
+    return main(argv)
+
+
+def test_reader_processes_survive_the_signal_that_stops_the_run(tmp_path):
+    job = Job(with_reader_processes, ["train", *TOY, ENDLESS, sabotage("dawdle", 1, 10**6), f"run.dir={tmp_path}"])
+    wait_until(lambda: metrics(tmp_path))
+    os.killpg(job.processes[0].pid, signal.SIGTERM)
+    assert "Stopped and saved" in job.expect(0)
 
 
 def die_in_the_third_save(argv):

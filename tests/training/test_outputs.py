@@ -57,6 +57,12 @@ def test_trains_from_python_twice_and_leaves_the_process_as_it_was(tmp_path):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_net_that_needs_the_ordinary_layout_gets_it(tmp_path):
+    options = ["model.name=toys:build_with_views", "data.source=builtin:fashion", "data.channels=3"]
+    start(tmp_path, *options, ranks=2).expect(0)
+    assert latest(tmp_path)["config"]["train"]["channels_last"] is False
+
+
 def test_the_averaged_generator_has_statistics_of_its_own(tmp_path):
     options = ["model.args.norm=true", "optim.generator.lr=0.2", "ema.rampup=null", "ema.half_life_images=100"]
     start(tmp_path, *options, "train.steps=10").expect(0)
@@ -94,6 +100,7 @@ def test_a_collapsed_generator_is_reported_on_the_console_and_in_tensorboard(tmp
         ("model.name=dcgan data.source=builtin:fashion data.resolution=16 loss.name=wasserstein", "slope is bounded"),
         ("schedule.name=cosine schedule.patience=3", "Unknown key 'schedule.patience'"),
         ("strategy.url=redis://127.0.0.1", "Unknown key 'strategy.url'"),
+        ("model.name=toys:build_with_stock_sync_norm", "train.sync_batchnorm=true"),
         ("eval.patience=2", "needs evaluation"),
         ("--confg dcgan", "unrecognized arguments"),
     ],

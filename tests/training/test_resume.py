@@ -85,7 +85,13 @@ def test_harmless_changes_take_effect_and_are_reported(tmp_path):
 def test_changes_that_would_spoil_the_run_are_refused_by_name(tmp_path):
     train(tmp_path)
     config = (tmp_path / "config.yaml").read_text()
-    for change in ["model.args.norm=true", "run.seed=1", "optim.generator.name=sgd", "loss.name=hinge"]:
+    for change in [
+        "model.args.norm=true",
+        "run.seed=1",
+        "optim.generator.name=sgd",
+        "loss.name=hinge",
+        "run.init_from=x",
+    ]:
         assert change.split("=")[0] in start(tmp_path, "train.steps=9", change).expect(2)
     assert "data.source" in start(tmp_path, "train.steps=9", "data.args.seed=1", ranks=2).expect(2)
     assert saved_steps(tmp_path) == [6]

@@ -45,6 +45,14 @@ def test_beta2_burns_in_and_lazy_regularisation_corrects_adam():
     assert lazy.options("discriminator", 1) == {"lr": 1e-3, "betas": (0.5, 0.99)}
 
 
+def test_a_flat_negative_metric_is_a_plateau():
+    rates = schedule("schedule={name: plateau, patience: 0}")
+    rates.plateau.follow("loss/g")
+    for _ in range(3):
+        rates.plateau.observe({"loss/g": -2.0})
+    assert rates.options("generator", 1)["lr"] == 0.5
+
+
 class Lopsided(torch.nn.Module):
     """A statistic that falls steadily on rank 0, and on rank 1 rises so that the mean stalls from step 4."""
 
@@ -96,6 +104,12 @@ def test_plateau_the_best_checkpoint_and_early_stopping_follow_an_evaluated_metr
     assert torch.load(tmp_path / "checkpoints" / "best.pt", weights_only=True)["step"] == 4
     assert saved_steps(tmp_path) == [10]
     assert "Raise eval.patience" in Job(with_scripted_scores, options, [], 0).expect(0)
+
+
+def test_the_extra_evaluation_at_the_end_uses_no_patience(tmp_path):
+    options = [f"run.dir={tmp_path}", "eval.patience=1"]
+    Job(with_scripted_scores, [*options, "train.steps=3"], [5, 6], 0).expect(0)
+    assert "Finished at step 4." in Job(with_scripted_scores, [*options, "train.steps=4"], [4], 0).expect(0)
 
 
 def test_an_evaluation_may_outlast_the_collective_timeout(tmp_path):

@@ -25,7 +25,7 @@ def test_a_mistake_is_reported_once_and_leaves_nothing_behind(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_terminated_launcher_saves_and_a_killed_one_takes_its_ranks_along(tmp_path):
+def test_a_terminated_or_killed_launcher_makes_its_ranks_save_and_exit(tmp_path):
     command = [*TOY, "train.steps=1000000", sabotage("dawdle", 1, 10**6), f"run.dir={tmp_path}"]
     agent = torchrun(*command)
     wait_until(lambda: metrics(tmp_path))
@@ -41,3 +41,4 @@ def test_a_terminated_launcher_saves_and_a_killed_one_takes_its_ranks_along(tmp_
     agent.kill()
     agent.communicate(timeout=PATIENCE)  # Returns once the ranks have closed their output.
     wait_until(lambda: not any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks))
+    assert saved_steps(tmp_path)[-1] > step
