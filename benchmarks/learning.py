@@ -29,7 +29,8 @@ NARROWED = {
     "sngan": "data.conditional=true model.args.width=32 model.args.taper_from=8 train.d_steps=1 "
     f"{rates(5e-4, 1e-3)} train.steps=4000",
     "biggan": f"model.args.width=8 train.d_steps=1 schedule.name=linear {rates(5e-4, 1e-3)} train.steps=2600",
-    "stylegan2_ada": f"data.conditional=true {rates(8e-3, 8e-3)} schedule.name=linear model.args.width=64 model.args.taper_from=8 model.args.deviation_group=8 "
+    "stylegan2_ada": f"data.conditional=true {rates(8e-3, 8e-3)} schedule.name=linear "
+    "model.args.width=64 model.args.taper_from=8 model.args.deviation_group=8 "
     "loss.regularizers.r1.gamma=0.1 loss.regularizers.path_length.every=8 train.steps=3500",
     "r3gan": "model.args.width=64 model.args.taper_from=8 model.args.blocks=1 model.args.group_size=16 "
     f"{rates(1e-3, 1e-3)} train.burn_in=0.5 schedule.span=1 augment.name=none ema.final_half_life_images=3000 "

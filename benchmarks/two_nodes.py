@@ -20,6 +20,8 @@ NODES = [f"gan{os.getpid()}{name}" for name in "ab"]
 ADDRESSES = ["10.213.0.1", "10.213.0.2"]  # They exist only inside the two namespaces.
 RECIPE = "model.args.width=8 data.resolution=16 train.batch_size=16 train.steps=300 train.device=cpu train.threads=1"
 RECIPE += " train.timeout_seconds=15 checkpoint.every=20 log.every=10 eval.every=0"
+# Without the second, a surviving agent never tells a node that returns where the ranks meet.
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "eth0", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 @contextmanager
@@ -44,7 +46,7 @@ def start_agent(node: int, folder: Path) -> subprocess.Popen[bytes]:
     command = ["ip", "netns", "exec", NODES[node], *TORCHRUN, "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]
     command += [*rendezvous, TRAIN, *RECIPE.split(), f"run.dir={folder / f'node{node}'}"]
     with (folder.parent / f"{folder.name}-node{node}.log").open("a") as log:
-        return subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "eth0"}, stdout=log, stderr=log)
+        return subprocess.Popen(command, env=os.environ | ENVIRONMENT, stdout=log, stderr=log)
 
 
 def kill_node(agent: subprocess.Popen[bytes]) -> None:
@@ -65,7 +67,8 @@ def run(folder: Path, lose_a_node: bool) -> None:
             time.sleep(10)
             agents[1] = start_agent(1, folder)
         if any(agent.wait(300) for agent in agents):
-            raise SystemExit("FAILED: an agent ended with an error.")
+            logs = "\n".join(log.read_text() for log in sorted(folder.parent.glob(f"{folder.name}-*.log")))
+            raise SystemExit(f"{logs}\nFAILED: an agent ended with an error.")
     finally:
         for agent in agents:
             kill_node(agent)

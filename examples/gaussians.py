@@ -21,27 +21,44 @@ def points(count: int = 25_000) -> TensorDataset:
     return TensorDataset(CENTRES[torch.arange(count) % len(CENTRES)] + SPREAD * noise)
 
 
-class Perceptron(nn.Module):
-    def __init__(self, inputs: int, width: int, outputs: int) -> None:
-        super().__init__()
-        self.latent_dim = inputs
-        hidden = [(nn.Linear(a, b), nn.LeakyReLU(0.2)) for a, b in pairwise([inputs, width, width, width])]
-        self.layers = nn.Sequential(*(layer for pair in hidden for layer in pair), nn.Linear(width, outputs))
+class Generator(nn.Module):
+    """The latent all but picks one of many movable anchors. A plain perceptron is slow to learn such jumps."""
 
-    def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+    latent_dim = 16
+
+    def __init__(self, anchors: int) -> None:
+        super().__init__()
+        self.choice, self.jitter = nn.Linear(16, anchors, bias=False), nn.Linear(16, 2, bias=False)
+        self.anchors = nn.Parameter(torch.randn(anchors, 2))
+
+    def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
+        return 3 * (30 * self.choice(z)).softmax(1) @ self.anchors + 0.05 * self.jitter(z)
+
+
+class Discriminator(nn.Module):
+    takes_parts = True  # No sample affects another, so real and fake can pass together.
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        hidden = [(nn.Linear(a, b), nn.LeakyReLU(0.2)) for a, b in pairwise([2, width, width, width])]
+        self.layers = nn.Sequential(*(layer for pair in hidden for layer in pair), nn.Linear(width, 1))
+        for layer in self.layers[::2]:
+            nn.init.kaiming_normal_(layer.weight)
+
+    def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> Tensor:
         return self.layers(x).squeeze(1)
 
 
 def build(resolution: int, channels: int, num_classes: int, width: int = 64) -> tuple[nn.Module, nn.Module]:
-    return Perceptron(8, width, 2), Perceptron(2, width, 1)
+    return Generator(anchors=4 * width), Discriminator(width)
 
 
 RECIPE = [
     "model.name=examples.gaussians:build",
     "data.source=examples.gaussians:points",
-    "optim={generator: {lr: 2e-3, betas: [0, 0.9]}, discriminator: {lr: 2e-3, betas: [0, 0.9]}}",
+    "optim={generator: {lr: 5e-3, betas: [0, 0.9]}, discriminator: {lr: 5e-3, betas: [0, 0.9]}}",
     "schedule.name=cosine",
-    "train={steps: 10000, batch_size: 256, precision: fp32}",
+    "train={steps: 3000, batch_size: 256, precision: fp32}",
     "log={every: 1000, sample_every: 10000}",
     "eval.every=0",
 ]
@@ -58,7 +75,7 @@ def main(overrides: list[str]) -> None:
         run = gan_ddp.train(gan_ddp.load_config(None, [*RECIPE, loss, *overrides, folder]))
         generator = gan_ddp.load_generator(run, trust_code=True)
         with torch.no_grad():
-            samples = generator(torch.randn(10_000, 8, generator=torch.Generator().manual_seed(0)))
+            samples = generator(torch.randn(10_000, generator.latent_dim, generator=torch.Generator().manual_seed(0)))
         distance, nearest = torch.cdist(samples, CENTRES).min(1)
         hits = nearest[distance < 3 * SPREAD].bincount(minlength=len(CENTRES))
         # A mode counts once it has a quarter of its fair share, within three standard deviations.

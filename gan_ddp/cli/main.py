@@ -1,6 +1,7 @@
 """The `gan-ddp` command: picks a subcommand, and turns errors into messages and exit statuses."""
 
 import argparse
+import io
 import os
 import sys
 import time
@@ -22,6 +23,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names may be in a script that the locale lacks.
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (UserError, TrainingError) as error:
