@@ -10,11 +10,8 @@ import sys
 
 import torch
 from harness import ROOT, TRAIN, Measured, measure, spread
-from torch.utils.flop_counter import FlopCounterMode
+from scaling import count
 
-import gan_ddp
-from gan_ddp.distributed.draws import Draws
-from gan_ddp.models import get_model
 from gan_ddp.training.machine import has_native_bf16
 
 PEERS, OVERHEAD = (str(ROOT / "benchmarks" / name) for name in ("peers.py", "overhead.py"))
@@ -39,7 +36,7 @@ def timed(window: int, windows: int = 4) -> list[str]:
     return [f"log.every={window}", f"train.steps={window * windows}"]
 
 
-def dcgan_arguments(ranks: int, windows: int = 5) -> list[str]:
+def dcgan_arguments(ranks: int, windows: int = 6) -> list[str]:
     return ["--config", "dcgan", *COMMON, f"train.batch_size={IMAGES_A_RANK * ranks}", *timed(3, windows)]
 
 
@@ -60,16 +57,6 @@ def ratio(ours: list[Measured], theirs: list[Measured]) -> str:
 
 def row(measure_name: str, value: str) -> None:
     print(f"| {measure_name} | {value} |", flush=True)
-
-
-def flops_an_image() -> float:
-    draws = Draws((0,), 2)
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        G, D = get_model("dcgan", resolution=64)
-        batch = gan_ddp.Batch(torch.empty(2, 3, 64, 64), torch.empty(2, 100), draws=draws, keep_fakes=True)
-        gan_ddp.DiscriminatorOperation(G, D)(batch).loss.backward()
-        gan_ddp.GeneratorOperation(G, D)(batch).loss.backward()
-    return counter.get_total_flops() / 2
 
 
 def dcgan(rounds: int, ranks: int) -> None:
@@ -93,7 +80,7 @@ def dcgan(rounds: int, ranks: int) -> None:
     row(f"ours on {ranks} ranks against 1", ratio(runs["ours"], runs["ours on one rank"]))
     rates = [run.median() for run in runs["ours"]]
     row("ours, images a second", spread(rates, 0))
-    peak, flops = measure([PEERS, "convolution"], ranks).median("flops_per_second"), flops_an_image()
+    peak, flops = measure([PEERS, "convolution"], ranks).median("flops_per_second"), count("dcgan", 64)[0]
     row(
         f"share of {peak / 1e9:.0f} GFLOP/s, at {flops / 1e9:.2f} GFLOP an image",
         f"{statistics.median(rates) * flops / peak:.0%}",
@@ -102,7 +89,7 @@ def dcgan(rounds: int, ranks: int) -> None:
         row(f"peak MB of a rank, {name}", spread([run.peak_bytes / 1e6 for run in measured], 0))
     row(
         "peak MB of a rank, ours, ten times as long",
-        f"{measure([TRAIN, *dcgan_arguments(ranks, 50)], ranks).peak_bytes / 1e6:.0f}",
+        f"{measure([TRAIN, *dcgan_arguments(ranks, 60)], ranks).peak_bytes / 1e6:.0f}",
     )
 
 
