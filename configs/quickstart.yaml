@@ -8,7 +8,7 @@ optim:
   generator: {name: adam, lr: 1.0e-3, betas: [0.5, 0.99]}
   discriminator: {name: adam, lr: 1.0e-3, betas: [0.5, 0.99]}
 train:
-  steps: 3000
+  steps: 2500
   batch_size: 64
 log:
   every: 100
