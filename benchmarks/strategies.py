@@ -8,7 +8,7 @@ import json
 import subprocess
 import sys
 import time
-from functools import partial
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,8 @@ RANKS_AND_OPTIONS = {
 
 def be_rank(overrides: list[str]) -> None:
     """Train, noting the loopback's traffic over some steps and the size of this rank's optimizer state."""
-    rpc.TensorPipeRpcBackendOptions = partial(rpc.TensorPipeRpcBackendOptions, _transports=["uv"], _channels=["basic"])
+    options = rpc.TensorPipeRpcBackendOptions
+    options.__init__ = partialmethod(options.__init__, _transports=["uv"], _channels=["basic"])
     config, train_step, sent, held = gan_ddp.load_config(None, overrides), Trainer.train_step, {}, [0]
 
     def watched(trainer: Trainer, step: int) -> None:
