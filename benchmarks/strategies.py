@@ -96,7 +96,7 @@ def main() -> None:
         return be_rank(sys.argv[2:])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["table", "churn"])
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--out", type=Path, default=Path("runs/strategies"))
     args = parser.parse_args()
     (table if args.part == "table" else churn)(args.out, args.steps)
