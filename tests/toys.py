@@ -1,5 +1,6 @@
 """Tiny nets, data and saboteurs, plugged in by import path as a user's would be."""
 
+import gc
 import os
 import signal
 import time
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import torch
 from torch import nn
+
+from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 
 
 class Generator(nn.Module):
@@ -115,8 +118,16 @@ class Saboteur(nn.Module):
         elif self.deed == "dawdle":
             time.sleep(0.05)
         else:
+            _let_checkpoints_land()
             os.kill(os.getpid(), getattr(signal, self.deed))
         return nothing
+
+
+def _let_checkpoints_land():
+    """So that what is on disk at the time of a signal does not depend on the disk's speed."""
+    for writer in gc.get_objects():
+        if type(writer) is CheckpointWriter:
+            writer.wait()
 
 
 def sabotage(deed, first, last=0, ranks=(0,), once=""):

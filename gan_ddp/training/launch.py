@@ -35,7 +35,10 @@ def train(config: Config) -> Path:
         strategy = build_strategy(config.strategy, world)
         cleanup.push(lambda failure, *_: strategy.close(failed=failure is not None))
         parts = prepare(config, strategy, world)
-        (_train_and_record if strategy.keeps_records else _train_for_others)(parts, strategy, folder, stop, cleanup)
+        if strategy.keeps_records:
+            _train_and_record(parts, strategy, folder, stop, cleanup)
+        else:
+            _train_for_others(parts, strategy, folder, stop, cleanup)
     return folder.path
 
 

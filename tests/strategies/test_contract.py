@@ -74,7 +74,7 @@ def test_a_synchronous_strategy_skips_an_infinity_and_resumes_exactly(tmp_path, 
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_dead_peer_causes_no_hang_and_the_run_resumes(tmp_path, strategy, victim):
-    options = [f"strategy.name={strategy}", "checkpoint.every=2", "train.timeout_seconds=5"]
+    options = [f"strategy.name={strategy}", "checkpoint.every=2", "train.timeout_seconds=8"]
     job = start(tmp_path, *options, "train.steps=1000000", sabotage("dawdle", 1, 10**6, ranks=[0, 1]), ranks=2)
     wait_until(lambda: saved_steps(tmp_path))
     job.signal(signal.SIGKILL, [victim])

@@ -102,7 +102,7 @@ def test_a_non_finite_gradient_is_rejected_and_its_worker_named(tmp_path):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_redis_gives_a_clear_error_and_the_run_resumes(tmp_path, store, fault):
-    job = store.server(tmp_path, ENDLESS, "train.timeout_seconds=4", sabotage("dawdle", 1, 10**6, ranks=[1]), ranks=2)
+    job = store.server(tmp_path, ENDLESS, "train.timeout_seconds=8", sabotage("dawdle", 1, 10**6, ranks=[1]), ranks=2)
     wait_until(lambda: metrics(tmp_path))
     store.process.send_signal(fault)
     assert job.expect(1).count(f"Lost Redis at redis://127.0.0.1:{store.port}") == 2
@@ -115,7 +115,7 @@ def test_a_lost_redis_gives_a_clear_error_and_the_run_resumes(tmp_path, store, f
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_worker_notices_a_lost_server_whose_keys_then_expire(tmp_path, store, fault):
-    job = store.server(tmp_path, ENDLESS, "train.timeout_seconds=4", ranks=2)
+    job = store.server(tmp_path, ENDLESS, "train.timeout_seconds=8", ranks=2)
     wait_until(lambda: metrics(tmp_path))
     job.signal(fault, [0])
     assert job.wait([1]) == [1]

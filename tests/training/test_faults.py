@@ -29,7 +29,7 @@ def test_a_signal_makes_all_ranks_finish_the_step_save_and_exit(tmp_path, name, 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
 @pytest.mark.parametrize("shared_memory", [False, True])
 def test_a_dead_or_frozen_rank_ends_the_job_with_a_clear_error(tmp_path, name, shared_memory):
-    options = ["train.timeout_seconds=4", "checkpoint.every=2", f"strategy.shared_memory={shared_memory}"]
+    options = ["train.timeout_seconds=8", "checkpoint.every=2", f"strategy.shared_memory={shared_memory}"]
     job = start(tmp_path, sabotage(name, 4, ranks=[1]), *options, ranks=2)
     assert job.wait([0]) == [1]
     assert "lost contact with another rank" in job.output

@@ -113,8 +113,8 @@ def test_the_extra_evaluation_at_the_end_uses_no_patience(tmp_path):
 
 
 def test_an_evaluation_may_outlast_the_collective_timeout(tmp_path):
-    options = [f"run.dir={tmp_path}", "train.steps=2", "train.timeout_seconds=4"]
-    Job(with_scripted_scores, options, [1], 6, ranks=2).expect(0)
+    options = [f"run.dir={tmp_path}", "train.steps=2", "train.timeout_seconds=8"]
+    Job(with_scripted_scores, options, [1], 10, ranks=2).expect(0)
     assert latest(tmp_path)["best"]["value"] == 1
 
 
