@@ -17,6 +17,7 @@ from gan_ddp.data.pixels import to_float
 from gan_ddp.data.scanning import decoding_threads
 from gan_ddp.data.training_set import TrainingSet
 from gan_ddp.distributed.draws import derive_seed
+from gan_ddp.distributed.world import STOP_SIGNALS
 
 
 class _HostBatch(NamedTuple):
@@ -118,6 +119,5 @@ class Batches:
 
 def _ignore_stop_signals(worker: int) -> None:
     """torchrun signals a rank's whole process group, and the rank needs its readers to finish the step."""
-    for name in ("SIGTERM", "SIGINT", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -11,6 +11,14 @@ def derive_seed(*position: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=8).digest()) >> 1
 
 
+def reseed(seed: int, device: torch.device | None) -> None:
+    """Seed the global generators of the CPU and of `device`. `torch.manual_seed` is too slow to call at each step."""
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+
+
 class Draws:
     """Random numbers for some rows of a global batch.
 

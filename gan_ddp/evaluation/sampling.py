@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.distributed.draws import derive_seed
+from gan_ddp.distributed.draws import derive_seed, reseed
 
 
 @contextmanager
@@ -14,10 +14,7 @@ def private_randomness(seed: int, device: torch.device | None = None) -> Iterato
     """Seed the global generators of the CPU and of `device` inside the block, and restore them afterwards."""
     gpus = [device] if device is not None and device.type == "cuda" else []
     with torch.random.fork_rng(gpus, device_type="cuda"):
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
+        reseed(seed, device)
         yield
 
 

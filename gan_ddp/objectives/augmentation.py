@@ -12,6 +12,7 @@ from gan_ddp.config.schema import Fraction, Positive, PositiveCount
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
+from gan_ddp.models.convolution import widen
 from gan_ddp.objectives import ada, diffaugment
 
 
@@ -103,7 +104,7 @@ def _full_precision(images: Tensor) -> Iterator[Tensor]:
         )
     device = images.device.type
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
-        yield images.to(torch.promote_types(images.dtype, torch.float32))
+        yield widen(images)
 
 
 AUGMENTATIONS: Registry[Augmentation] = Registry(

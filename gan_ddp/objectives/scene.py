@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gan_ddp.models.convolution import widen
 from gan_ddp.objectives.batch import Batch
 
 
@@ -19,10 +20,6 @@ def unwrap(net: nn.Module) -> nn.Module:
 def _uncompiled(net: nn.Module) -> AbstractContextManager[Any]:
     """A compiled graph has no second derivative, so passes that a penalty differentiates run eagerly."""
     return nullcontext() if unwrap(net)._compiled_call_impl is None else torch.compiler.set_stance("force_eager")
-
-
-def _at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class Scene:
@@ -91,14 +88,14 @@ class Scene:
                 styles = latents.detach().requires_grad_()
                 images = self._generator(styles, self.batch.labels)
         self._outputs.append(images)
-        return _at_least_float32(images), styles
+        return widen(images), styles
 
     def anchor(self) -> Tensor | float:
         """A zero that depends on every output.
 
         A penalty alone gives the last bias no gradient, and DDP reduces nothing until all parameters have one.
         """
-        return sum((_at_least_float32(output).mean() * 0 for output in self._outputs), start=0.0)
+        return sum((widen(output).mean() * 0 for output in self._outputs), start=0.0)
 
     def _as_input(self, images: Tensor, side: str) -> Tensor:
         images = images.to(self.batch.reals.dtype)
@@ -112,4 +109,4 @@ class Scene:
         with _uncompiled(self._discriminator) if twice_differentiable else nullcontext():
             logits = self._discriminator(images, labels, **({"parts": parts} if parts > 1 else {}))
         self._outputs.append(logits)
-        return _at_least_float32(logits).reshape(len(images))
+        return widen(logits).reshape(len(images))

@@ -77,7 +77,15 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return state
 
 
+def step_name(step: int, suffix: str) -> str:
+    return f"step-{step:08d}{suffix}"
+
+
+def files_by_step(folder: Path, suffix: str) -> list[tuple[int, Path]]:
+    """The files that `step_name` named, oldest first."""
+    return sorted((int(path.stem[5:]), path) for path in folder.glob(f"step-*{suffix}") if path.stem[5:].isdigit())
+
+
 def list_checkpoints(run_dir: Path) -> list[Path]:
     """A run's numbered checkpoints, oldest first."""
-    found = [path for path in (run_dir / "checkpoints").glob("step-*.pt") if path.stem[5:].isdigit()]
-    return sorted(found, key=lambda path: int(path.stem[5:]))
+    return [path for _, path in files_by_step(run_dir / "checkpoints", ".pt")]

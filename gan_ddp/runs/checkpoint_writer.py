@@ -4,7 +4,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-from gan_ddp.runs.checkpoint_file import list_checkpoints, write_checkpoint
+from gan_ddp.runs.checkpoint_file import list_checkpoints, step_name, write_checkpoint
 from gan_ddp.runs.folder import writing
 
 
@@ -24,7 +24,7 @@ class CheckpointWriter:
         """Write `state`, which nobody may change afterwards, as the step's checkpoint, the best one, or both."""
         self.wait()
         # The best goes first: a run that resumes from this step will not come by it again.
-        names = ["best.pt"] * best + [f"step-{step:08d}.pt"] * numbered
+        names = ["best.pt"] * best + [step_name(step, ".pt")] * numbered
         self._latest = self._thread.submit(self._write, state, names, prune)
 
     @property

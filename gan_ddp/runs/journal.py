@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from gan_ddp.runs.checkpoint_file import files_by_step, step_name
 from gan_ddp.runs.folder import writing
 from gan_ddp.runs.pictures import save_png
 
@@ -62,7 +63,7 @@ class Journal:
             self._board.flush()
 
     def add_samples(self, grid: Tensor, step: int) -> None:
-        path = self._run_dir / "samples" / f"step-{step:08d}.png"
+        path = self._run_dir / "samples" / step_name(step, ".png")
         with writing(path):
             save_png(grid, path)
         self._add_picture("samples", grid, step)
@@ -82,8 +83,8 @@ class Journal:
             self._board.flush()
 
     def _forget_after(self, done: int) -> None:
-        for grid in (self._run_dir / "samples").glob("step-*.png"):
-            if grid.stem[5:].isdigit() and int(grid.stem[5:]) > done:
+        for step, grid in files_by_step(self._run_dir / "samples", ".png"):
+            if step > done:
                 grid.unlink()
         if not self._metrics.exists():
             return

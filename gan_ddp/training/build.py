@@ -10,7 +10,7 @@ from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import to_plain
 from gan_ddp.data import Batches, TrainingSet, open_data
 from gan_ddp.distributed.batch_norm import synchronise_batch_norms
-from gan_ddp.distributed.draws import derive_seed
+from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.sampling import labels_like, spread_indices
@@ -21,7 +21,7 @@ from gan_ddp.objectives.objective import Objective
 from gan_ddp.strategies.base import ROLES, Plan, Strategy
 from gan_ddp.strategies.optimizers import OptimizerFactory, optimizer_factory
 from gan_ddp.training.ema import CALIBRATION_SAMPLES, AveragedGenerator
-from gan_ddp.training.feed import Feed, Share, reseed
+from gan_ddp.training.feed import Feed, Share
 from gan_ddp.training.guards import SkipGuard
 from gan_ddp.training.machine import Precision
 from gan_ddp.training.phases import plan_phases

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-import torch
-
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.data import Batches
 from gan_ddp.distributed.draws import Draws
@@ -90,10 +88,3 @@ class Feed:
 
     def close(self) -> None:
         self._batches.close()
-
-
-def reseed(seed: int, device: torch.device) -> None:
-    """Seed the generators behind noise inside the nets. `torch.manual_seed` is too slow to call at each step."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)

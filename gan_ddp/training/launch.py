@@ -10,6 +10,7 @@ from gan_ddp.config.stored import to_plain, to_yaml
 from gan_ddp.distributed.world import join_world
 from gan_ddp.evaluation.evaluator import Evaluator
 from gan_ddp.inference.fine_tuning import initialise_from
+from gan_ddp.runs.checkpoint_file import step_name
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.runs.folder import RunFolder
 from gan_ddp.runs.journal import Journal
@@ -120,11 +121,11 @@ def _conclude(parts: Parts, trainer: Trainer, best: BestScore, path: Path) -> No
         console.say(f"Stopped and saved at step {step}. Launch the same command again to resume.")
         return
     reason = f", as {best.metric} stopped improving" if best.out_of_patience else ""
-    lines = [f"Finished at step {step}{reason}.", f"  Checkpoint  {path / 'checkpoints' / f'step-{step:08d}.pt'}"]
+    lines = [f"Finished at step {step}{reason}.", f"  Checkpoint  {path / 'checkpoints' / step_name(step, '.pt')}"]
     if best.step:
         lines.append(f"  Best        {path / 'checkpoints/best.pt'} (step {best.step}, {best.metric} {best.value:.4g})")
     if parts.data.is_images:
-        lines.append(f"  Samples     {path / 'samples' / f'step-{step:08d}.png'}")
+        lines.append(f"  Samples     {path / 'samples' / step_name(step, '.png')}")
     lines += ["Next:", f"  tensorboard --logdir {quoted}"]
     if parts.data.is_images:
         lines.append(f"  gan-ddp sample {quoted} --seeds 0-63 --grid --out samples")

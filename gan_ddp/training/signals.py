@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+from gan_ddp.distributed.world import STOP_SIGNALS
 
 
 class StopRequest:
@@ -21,7 +21,7 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         """Note signals, so that the loop can finish its step and save."""
         allowed = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._note) for number in _SIGNALS if allowed}
+        previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if allowed}
         try:
             yield
         finally:

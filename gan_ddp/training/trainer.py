@@ -7,12 +7,12 @@ from typing import Protocol
 
 from torch.profiler import record_function
 
-from gan_ddp.distributed.draws import derive_seed
+from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.objectives.batch import Batch, Result
 from gan_ddp.objectives.objective import Objective
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.training.ema import AveragedGenerator
-from gan_ddp.training.feed import Feed, reseed
+from gan_ddp.training.feed import Feed
 from gan_ddp.training.guards import SkipGuard
 from gan_ddp.training.machine import Precision
 from gan_ddp.training.phases import Phase
