@@ -16,7 +16,7 @@ from gan_ddp.config.schema import EvalConfig
 from gan_ddp.data import TrainingSet, load_dataset
 from gan_ddp.distributed.group import Group
 from gan_ddp.evaluation.evaluator import Evaluator
-from gan_ddp.inference.loading import load_model
+from gan_ddp.stored.loading import load_model
 
 
 class Part(TrainingSet):

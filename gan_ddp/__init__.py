@@ -1,15 +1,18 @@
 """Train GANs on your own images with PyTorch DDP."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from gan_ddp.moved import Forwarder
 
 if TYPE_CHECKING:
     from gan_ddp.config.loading import load_config
     from gan_ddp.data import load_dataset
     from gan_ddp.errors import TrainingError, UserError
-    from gan_ddp.inference.loading import load_generator
     from gan_ddp.objectives.batch import Batch
     from gan_ddp.objectives.operations import DiscriminatorOperation, GeneratorOperation
+    from gan_ddp.stored.loading import load_generator
     from gan_ddp.training.launch import train
 
 __version__ = "0.1.0"
@@ -34,9 +37,10 @@ _HOMES = {
     "UserError": "errors",
     "load_config": "config.loading",
     "load_dataset": "data",
-    "load_generator": "inference.loading",
+    "load_generator": "stored.loading",
     "train": "training.launch",
 }
+sys.meta_path.append(Forwarder())
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,8 @@
 import argparse
 import json
 
+from gan_ddp.cli.arguments import parse_arguments
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("subject", metavar="MODEL_OR_IMAGES", help="a model, or any source of images")
@@ -33,10 +35,9 @@ def _at_least_two(text: str) -> int:
 
 def run(args: argparse.Namespace) -> None:
     from gan_ddp.config.schema import EvalConfig
-    from gan_ddp.data.preparing import parse_arguments
     from gan_ddp.distributed.world import join_world
-    from gan_ddp.inference.loading import choose_device
     from gan_ddp.inference.scoring import RealData, score
+    from gan_ddp.stored.loading import choose_device
 
     config = EvalConfig(features=args.features, weights=args.weights, samples=args.samples, batch_size=args.batch_size)
     real = RealData(args.data, parse_arguments(args.arg), args.resolution, args.real_samples)

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from gan_ddp.inference.exporting import export
-    from gan_ddp.inference.loading import load_model
+    from gan_ddp.stored.loading import load_model
 
     export(load_model(args.model, args.trust_code), args.out, args.half)
     print(f"Wrote {args.out} ({args.out.stat().st_size / 1e6:.2f} MB)")

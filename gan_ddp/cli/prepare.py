@@ -4,6 +4,8 @@ import argparse
 import shlex
 from pathlib import Path
 
+from gan_ddp.cli.arguments import parse_arguments
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="what data.source takes: a path, torchvision:NAME, ...")
@@ -18,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from gan_ddp.data.loading import data_config
-    from gan_ddp.data.preparing import describe, parse_arguments, prepare
+    from gan_ddp.data.preparing import describe, prepare
 
     options = {"resolution": args.resolution, "channels": args.channels, "fit": args.fit, "cache_dir": args.cache_dir}
     images = prepare(data_config(source=args.source, args=parse_arguments(args.arg), **options), args.out)

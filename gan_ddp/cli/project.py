@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gan_ddp.inference.loading import choose_device, load_model
     from gan_ddp.inference.projection import write_projection
+    from gan_ddp.stored.loading import choose_device, load_model
 
     model = load_model(args.model, args.trust_code, choose_device(args.device))
     found = write_projection(model, args.image, args.out, args.class_name, args.steps, args.seed)

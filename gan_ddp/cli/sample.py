@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gan_ddp.inference.loading import choose_device, load_model
     from gan_ddp.inference.sampling import parse_seeds, write_samples
+    from gan_ddp.stored.loading import choose_device, load_model
 
     seeds = parse_seeds(args.seeds)
     model = load_model(args.model, args.trust_code, choose_device(args.device))

@@ -1,7 +1,7 @@
 """From what `data.source` names to batches on the device: sources, decoding, the cache and the order of images."""
 
 from gan_ddp.data.batches import Batches
-from gan_ddp.data.cache import cache_root
+from gan_ddp.data.cache.entries import cache_root
 from gan_ddp.data.decoding import read_image
 from gan_ddp.data.loading import load_dataset, open_data
 from gan_ddp.data.pixels import to_float, to_uint8

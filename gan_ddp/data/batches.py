@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from gan_ddp import console
+from gan_ddp.data.cache.scanning import decoding_threads
 from gan_ddp.data.order import Order
 from gan_ddp.data.pixels import to_float
-from gan_ddp.data.scanning import decoding_threads
 from gan_ddp.data.training_set import TrainingSet
 from gan_ddp.distributed.draws import derive_seed
 from gan_ddp.distributed.world import STOP_SIGNALS

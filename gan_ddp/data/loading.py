@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import DataConfig
-from gan_ddp.data.cache import cache_root, open_cached
-from gan_ddp.data.containers import expand_home
+from gan_ddp.data.cache.entries import cache_root, open_cached
+from gan_ddp.data.cache.prepared import MANIFEST, PreparedImages
+from gan_ddp.data.cache.scanning import list_some
 from gan_ddp.data.decoding import ImageFormat
+from gan_ddp.data.formats.containers import expand_home
 from gan_ddp.data.origins import locate
-from gan_ddp.data.prepared import MANIFEST, PreparedImages
-from gan_ddp.data.scanning import list_some
 from gan_ddp.data.training_set import TrainingSet
 from gan_ddp.data.user_data import UserData
 from gan_ddp.distributed.group import Group

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from gan_ddp.config.registry import check_arguments
-from gan_ddp.data.arrays import open_npy, open_npz
-from gan_ddp.data.containers import Archive, Folder, expand_home, file_state, is_tar
-from gan_ddp.data.idx import is_idx, open_idx
-from gan_ddp.data.image_files import ImageFiles, is_image
-from gan_ddp.data.label_files import is_label_file
-from gan_ddp.data.parquet import ParquetImages
-from gan_ddp.data.prepared import MANIFEST, PreparedImages, PreparedSource
+from gan_ddp.data.cache.prepared import MANIFEST, PreparedImages, PreparedSource
+from gan_ddp.data.formats.arrays import open_npy, open_npz
+from gan_ddp.data.formats.containers import Archive, Folder, expand_home, file_state, is_tar
+from gan_ddp.data.formats.idx import is_idx, open_idx
+from gan_ddp.data.formats.image_files import ImageFiles, is_image
+from gan_ddp.data.formats.parquet import ParquetImages
+from gan_ddp.data.formats.torchvision_sets import TorchvisionImages
+from gan_ddp.data.labels.files import is_label_file
 from gan_ddp.data.source import Source
-from gan_ddp.data.torchvision_sets import TorchvisionImages
 from gan_ddp.errors import UserError, suggest
 
 _BUILTIN = {"builtin:fashion": Path(__file__).parent / "assets" / "fashion.npz"}

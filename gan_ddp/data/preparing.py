@@ -1,34 +1,18 @@
 """The work of `gan-ddp prepare`."""
 
 from pathlib import Path
-from typing import Any
 
-from omegaconf import OmegaConf
 from rich.filesize import decimal
 
 from gan_ddp.config.schema import DataConfig
-from gan_ddp.data import prepared
-from gan_ddp.data.cache import whole_or_absent
+from gan_ddp.data.cache import prepared
+from gan_ddp.data.cache.entries import whole_or_absent
+from gan_ddp.data.cache.prepared import PreparedImages
+from gan_ddp.data.cache.scanning import list_some
 from gan_ddp.data.decoding import ImageFormat
 from gan_ddp.data.loading import cache_folder, is_user_data, open_source
 from gan_ddp.data.origins import locate
-from gan_ddp.data.prepared import PreparedImages
-from gan_ddp.data.scanning import list_some
 from gan_ddp.errors import UserError
-
-
-def parse_arguments(pairs: list[str]) -> dict[str, Any]:
-    """`key=value` pairs, typed as on the training command line so that both find the same cache entry."""
-    arguments: dict[Any, Any] = {}
-    for pair in pairs:
-        problem = UserError(f"Cannot read --arg '{pair}'. Write KEY=VALUE, as in --arg split=test.")
-        if "=" not in pair:
-            raise problem
-        try:
-            arguments.update(OmegaConf.to_container(OmegaConf.from_dotlist([pair])))  # type: ignore[arg-type]
-        except Exception as error:  # OmegaConf lets YAML's errors through beside its own.
-            raise problem from error
-    return arguments
 
 
 def prepare(config: DataConfig, out: Path | None = None) -> PreparedImages:

@@ -1,6 +1,8 @@
 """Randomness as a function of position: the same numbers on any number of ranks, and after any restart."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -17,6 +19,15 @@ def reseed(seed: int, device: torch.device | None) -> None:
     if device is not None and device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def private_randomness(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators of the CPU and of `device` inside the block, and restore them afterwards."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(gpus, device_type="cuda"):
+        reseed(seed, device)
+        yield
 
 
 class Draws:

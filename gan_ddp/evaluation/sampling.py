@@ -1,21 +1,9 @@
 """Samples for measuring: the same ones each time, and at no cost to anyone else's randomness."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.distributed.draws import derive_seed, reseed
-
-
-@contextmanager
-def private_randomness(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators of the CPU and of `device` inside the block, and restore them afterwards."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, device_type="cuda"):
-        reseed(seed, device)
-        yield
+from gan_ddp.distributed.draws import derive_seed, private_randomness
 
 
 def spread_indices(population: int, count: int) -> Tensor:

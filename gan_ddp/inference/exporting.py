@@ -7,9 +7,9 @@ import torch
 from torch.export import ExportedProgram
 
 from gan_ddp.errors import UserError, require_extra
-from gan_ddp.inference.export_file import DESCRIPTION_KEY, encode_export
-from gan_ddp.inference.loading import Model
 from gan_ddp.inference.output import output_file
+from gan_ddp.stored.export_file import DESCRIPTION_KEY, encode_export
+from gan_ddp.stored.loading import Model
 
 
 def export(model: Model, out: Path, half: bool = False) -> None:

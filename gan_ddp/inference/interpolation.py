@@ -10,9 +10,9 @@ from torch import Tensor
 from gan_ddp import console
 from gan_ddp.data import to_uint8
 from gan_ddp.errors import UserError
-from gan_ddp.inference.loading import Model
 from gan_ddp.inference.output import output_file
 from gan_ddp.inference.sampling import generate, label_of, latent_of, require_images
+from gan_ddp.stored.loading import Model
 
 _FORMATS = {".gif": "GIF", ".webp": "WEBP"}
 _MOST_FPS = 50  # Browsers slow down GIFs that are any faster.

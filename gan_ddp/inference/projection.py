@@ -11,12 +11,12 @@ from torch import Tensor
 
 from gan_ddp import console
 from gan_ddp.data import read_image, to_float, to_uint8
+from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
-from gan_ddp.evaluation.sampling import private_randomness
-from gan_ddp.inference.loading import Model
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.sampling import require_images
 from gan_ddp.runs.pictures import save_png
+from gan_ddp.stored.loading import Model
 
 _CANDIDATES, _STARTS, _BATCH_SIZE = 256, 4, 16
 _LEARNING_RATE = 0.1

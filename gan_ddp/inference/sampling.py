@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gan_ddp import console
 from gan_ddp.data import to_uint8
+from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
-from gan_ddp.evaluation.sampling import private_randomness
-from gan_ddp.inference.loading import Model
 from gan_ddp.inference.output import output_folder
 from gan_ddp.runs.pictures import make_grid, save_png
+from gan_ddp.stored.loading import Model
 
 _LARGEST_SEED = 2**32 - 1  # PyTorch's CPU generator ignores the higher bits.
 _MOST_SEEDS, _MOST_IN_GRID = 10_000_000, 4096

@@ -14,8 +14,8 @@ from gan_ddp.data.loading import data_config
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
-from gan_ddp.inference.description import Description
-from gan_ddp.inference.loading import load_model, names_a_model
+from gan_ddp.stored.description import Description
+from gan_ddp.stored.loading import load_model, names_a_model
 
 _LARGEST_GUESS = 1024
 

@@ -33,7 +33,7 @@ def _zero(
 
 
 def _rpc(world: Group) -> Strategy:
-    from gan_ddp.strategies.rpc_server import RpcServer
+    from gan_ddp.strategies.rpc.server import RpcServer
 
     return RpcServer(world)
 
@@ -42,7 +42,7 @@ def _redis(
     world: Group, url: str | None = None, role: Literal["auto", "worker"] = "auto", max_staleness: Count = 8
 ) -> Strategy:
     require_extra("redis", "redis", "strategy.name=redis")
-    from gan_ddp.strategies.redis_launch import take_redis_role
+    from gan_ddp.strategies.redis.launch import take_redis_role
 
     return take_redis_role(world, url, role, max_staleness)
 

@@ -14,10 +14,10 @@ from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.sampling import labels_like, spread_indices
-from gan_ddp.inference.fine_tuning import freeze_first_layers
 from gan_ddp.models.registry import MODELS, get_model
 from gan_ddp.objectives.batch import Role
 from gan_ddp.objectives.objective import Objective
+from gan_ddp.stored.fine_tuning import freeze_first_layers
 from gan_ddp.strategies.base import ROLES, Plan, Strategy
 from gan_ddp.strategies.optimizers import OptimizerFactory, optimizer_factory
 from gan_ddp.training.ema import CALIBRATION_SAMPLES, AveragedGenerator

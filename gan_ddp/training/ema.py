@@ -8,8 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 
 from gan_ddp.config.schema import EmaConfig
-from gan_ddp.distributed.draws import Draws
-from gan_ddp.evaluation.sampling import private_randomness
+from gan_ddp.distributed.draws import Draws, private_randomness
 
 CALIBRATION_SAMPLES, _CALIBRATION_BATCH = 512, 32
 

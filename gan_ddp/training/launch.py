@@ -9,12 +9,12 @@ from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import to_plain, to_yaml
 from gan_ddp.distributed.world import join_world
 from gan_ddp.evaluation.evaluator import Evaluator
-from gan_ddp.inference.fine_tuning import initialise_from
 from gan_ddp.runs.checkpoint_file import step_name
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.runs.folder import RunFolder
 from gan_ddp.runs.journal import Journal
 from gan_ddp.runs.resuming import check_changes
+from gan_ddp.stored.fine_tuning import initialise_from
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.registry import build_strategy
 from gan_ddp.training.build import Parts, assemble, prepare

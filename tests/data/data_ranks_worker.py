@@ -8,7 +8,8 @@ from pathlib import Path
 
 from gan_ddp import UserError
 from gan_ddp.config.schema import DataConfig
-from gan_ddp.data import Batches, open_data, prepared
+from gan_ddp.data import Batches, open_data
+from gan_ddp.data.cache import prepared
 from gan_ddp.distributed.world import join_world
 
 TIMEOUT = 3

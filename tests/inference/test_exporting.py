@@ -8,10 +8,10 @@ import torch
 from saved_models import PETS, command, inputs, save_run
 
 import gan_ddp
-from gan_ddp.inference.export_file import encode_export, read_export
-from gan_ddp.inference.loading import load_model
 from gan_ddp.models import list_models
 from gan_ddp.models.registry import MODELS
+from gan_ddp.stored.export_file import encode_export, read_export
+from gan_ddp.stored.loading import load_model
 
 ARCHITECTURES = list({MODELS.find(name): name for name in reversed(list_models())}.values())
 

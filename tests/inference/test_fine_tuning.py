@@ -4,7 +4,7 @@ from saved_models import PETS, command, save_run, varied_nets
 from torch import nn
 
 from gan_ddp.errors import UserError
-from gan_ddp.inference.fine_tuning import freeze_first_layers, initialise_from
+from gan_ddp.stored.fine_tuning import freeze_first_layers, initialise_from
 
 NAMES = ["dcgan", "wgan_gp", "sngan", "biggan", "stylegan2", "r3gan"]
 

@@ -10,8 +10,8 @@ from saved_models import PETS, command, inputs, save_run
 
 import gan_ddp
 from gan_ddp.errors import UserError
-from gan_ddp.inference import loading
 from gan_ddp.runs.checkpoint_file import read_checkpoint, write_checkpoint
+from gan_ddp.stored import loading
 
 STORED = Path(__file__).with_name("stored")
 CHECKPOINT = "checkpoints/step-00000010.pt"

@@ -5,10 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gan_ddp.data.containers import Container, tidy_name
+from gan_ddp.data.cache.scanning import list_some
 from gan_ddp.data.decoding import UnusableImage
-from gan_ddp.data.label_tables import NoClasses, Row, read_table, table_error
-from gan_ddp.data.scanning import list_some
+from gan_ddp.data.formats.containers import Container, tidy_name
+from gan_ddp.data.labels.tables import NoClasses, Row, read_table, table_error
 from gan_ddp.data.source import Labels
 
 

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gan_ddp.errors import UserError
-from gan_ddp.inference.description import Description
+from gan_ddp.stored.description import Description
 
 FORMAT_VERSION = 1
 DESCRIPTION_KEY, _VERSION_KEY = "gan_ddp.description", "gan_ddp.format_version"

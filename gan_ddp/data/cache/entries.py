@@ -12,10 +12,10 @@ from filelock import FileLock, Timeout
 
 from gan_ddp import console
 from gan_ddp.config.schema import DataConfig
-from gan_ddp.data import prepared
+from gan_ddp.data.cache import prepared
+from gan_ddp.data.cache.prepared import PreparedImages
 from gan_ddp.data.decoding import ImageFormat
 from gan_ddp.data.origins import Origin
-from gan_ddp.data.prepared import PreparedImages
 from gan_ddp.errors import UserError
 
 

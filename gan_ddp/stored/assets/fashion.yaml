@@ -1,6 +1,6 @@
 # The recipe of the pretrained generator `fashion`. Its data is Fashion-MNIST, by Zalando SE (MIT licence).
-#   gan-ddp train --config gan_ddp/inference/assets/fashion.yaml
-#   gan-ddp export runs/fashion --half --out gan_ddp/inference/assets/fashion.safetensors
+#   gan-ddp train --config gan_ddp/stored/assets/fashion.yaml
+#   gan-ddp export runs/fashion --half --out gan_ddp/stored/assets/fashion.safetensors
 data:
   source: /usr/share/datasets/fashion-mnist # Debian's dataset-fashion-mnist.
   resolution: 32

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from gan_ddp.data import colour
-from gan_ddp.data.containers import READ_ERRORS
 from gan_ddp.data.decoding import RawImage
+from gan_ddp.data.formats.containers import READ_ERRORS
 from gan_ddp.data.source import Labels, Source
 from gan_ddp.errors import UserError, suggest
 

@@ -15,7 +15,7 @@ from gan_ddp.distributed.group import Group
 from gan_ddp.errors import PeerLost, UserError
 from gan_ddp.objectives.batch import Role
 from gan_ddp.strategies.base import ROLES, Closure, Outcome, Strategy
-from gan_ddp.strategies.redis_link import POLL_SECONDS, Link, decode, encode, members
+from gan_ddp.strategies.redis.link import POLL_SECONDS, Link, decode, encode, members
 from gan_ddp.strategies.tensors import gradient_norm, overwrite, stored_buffers
 
 # Only for the server that we know, so that no request outlives it or reaches its successor.

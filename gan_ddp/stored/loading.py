@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from gan_ddp import console
 from gan_ddp.errors import UserError
-from gan_ddp.inference.description import Description
-from gan_ddp.inference.export_file import read_export
 from gan_ddp.runs.checkpoint_file import DamagedCheckpoint, list_checkpoints, read_checkpoint
+from gan_ddp.stored.description import Description
+from gan_ddp.stored.export_file import read_export
 
 PRETRAINED = Path(__file__).parent / "assets"
 

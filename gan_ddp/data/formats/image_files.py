@@ -2,9 +2,9 @@
 
 from itertools import takewhile
 
-from gan_ddp.data.containers import Container
 from gan_ddp.data.decoding import HEIC_SUFFIXES, IMAGE_SUFFIXES, RawImage, require_heic
-from gan_ddp.data.label_files import labels_from_files
+from gan_ddp.data.formats.containers import Container
+from gan_ddp.data.labels.files import labels_from_files
 from gan_ddp.data.source import Labels, Source
 from gan_ddp.errors import UserError
 

@@ -3,10 +3,10 @@
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.strategies.base import Strategy
-from gan_ddp.strategies.redis_link import Link
-from gan_ddp.strategies.redis_private import PrivateRedis
-from gan_ddp.strategies.redis_server import RedisServer
-from gan_ddp.strategies.redis_worker import RedisWorker
+from gan_ddp.strategies.redis.link import Link
+from gan_ddp.strategies.redis.private import PrivateRedis
+from gan_ddp.strategies.redis.server import RedisServer
+from gan_ddp.strategies.redis.worker import RedisWorker
 
 
 def take_redis_role(world: Group, url: str | None, role: str, max_staleness: int) -> Strategy:

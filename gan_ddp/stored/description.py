@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict
 from torch import nn
 
 from gan_ddp.config.registry import is_import_path
+from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, suggest
-from gan_ddp.evaluation.sampling import private_randomness
 from gan_ddp.models import get_model
 
 

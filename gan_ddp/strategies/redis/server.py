@@ -18,8 +18,8 @@ from gan_ddp.distributed.group import Group
 from gan_ddp.errors import PeerLost, UserError
 from gan_ddp.objectives.batch import Role
 from gan_ddp.strategies.base import ROLES, Closure, Outcome, Plan, Strategy, norm_key
-from gan_ddp.strategies.redis_link import KEYS, POLL_SECONDS, Link, decode, encode, members
-from gan_ddp.strategies.redis_private import PrivateRedis
+from gan_ddp.strategies.redis.link import KEYS, POLL_SECONDS, Link, decode, encode, members
+from gan_ddp.strategies.redis.private import PrivateRedis
 from gan_ddp.strategies.tensors import gradient_norm, laid_out_like, overwrite, stored_buffers, trained_parameters
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from gan_ddp import console
 from gan_ddp.errors import UserError
-from gan_ddp.inference.description import Description
-from gan_ddp.inference.loading import read_model
+from gan_ddp.stored.description import Description
+from gan_ddp.stored.loading import read_model
 
 _NAMES_SHOWN = 8
 

@@ -14,8 +14,8 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
+from gan_ddp.data.cache.scanning import Inventory, decoding_threads, scan
 from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode
-from gan_ddp.data.scanning import Inventory, decoding_threads, scan
 from gan_ddp.data.source import Labels, Source
 from gan_ddp.data.training_set import Indices, TrainingSet
 from gan_ddp.errors import UserError

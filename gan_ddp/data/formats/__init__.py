@@ -1,0 +1,1 @@
+"""Readers: folders, archives, arrays, IDX, Parquet and torchvision's sets."""

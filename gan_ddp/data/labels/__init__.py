@@ -1,0 +1,1 @@
+"""Class labels from the files that lie beside images."""

@@ -1,0 +1,1 @@
+"""Trained models as files: describing, reading, and starting a new run from one."""

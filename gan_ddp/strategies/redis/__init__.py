@@ -1,0 +1,1 @@
+"""An asynchronous parameter server, through Redis."""

@@ -1,0 +1,1 @@
+"""A synchronous parameter server, over `torch.distributed.rpc`."""
