@@ -4,7 +4,6 @@ import itertools
 import signal
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,15 +14,11 @@ from gan_ddp import console
 from gan_ddp.data.cache.scanning import decoding_threads
 from gan_ddp.data.order import Order
 from gan_ddp.data.pixels import to_float
-from gan_ddp.data.training_set import TrainingSet
+from gan_ddp.data.training_set import Samples, TrainingSet
 from gan_ddp.distributed.draws import derive_seed
 from gan_ddp.distributed.world import STOP_SIGNALS
 
-
-class _HostBatch(NamedTuple):
-    items: Tensor  # Images are N x H x W x C here.
-    labels: Tensor
-    mirrored: Tensor
+_HostBatch = dict[str, Tensor]  # The fields of `Samples`, with images as N x H x W x C, and "mirrored".
 
 
 class _Shares(Dataset[_HostBatch]):
@@ -37,10 +32,12 @@ class _Shares(Dataset[_HostBatch]):
         positions = position + self._rows
         indices, mirrored = self._order.at(positions)
         seeds = [derive_seed(self._seed, "item", p) for p in positions.tolist()] if self._data.uses_global_rng else None
-        items, labels = self._data.fetch(indices, seeds)
-        if self._data.is_images:
-            items = items.permute(0, 2, 3, 1).contiguous()
-        return _HostBatch(items, labels, torch.from_numpy(mirrored))
+        fields = self._data.samples(indices, seeds)._asdict() | {"mirrored": torch.from_numpy(mirrored)}
+        return {
+            name: value.permute(0, 2, 3, 1).contiguous() if value.dtype == torch.uint8 else value
+            for name, value in fields.items()
+            if value is not None
+        }
 
 
 class Batches:
@@ -71,19 +68,27 @@ class Batches:
         self._next_position = 0
 
     def at(self, position: int) -> tuple[Tensor, Tensor]:
-        """Items and labels on the device. Images are in [-1, 1] and `channels_last`."""
+        return self.samples_at(position)[:2]
+
+    def samples_at(self, position: int) -> Samples:
+        """On the device. Images are in [-1, 1] and `channels_last`."""
         stream = self._stream
         if stream is None or position != self._next_position:
             self.close()
             stream = self._read_user_data(position) if self._data.uses_global_rng else self._read_ahead(position)
         self._stream = None  # A stream that raises is spent.
-        items, labels, mirrored = (tensor.to(self._device, non_blocking=True) for tensor in next(stream))
+        fields = {name: value.to(self._device, non_blocking=True) for name, value in next(stream).items()}
         self._stream, self._next_position = stream, position + self._batch_size
-        if not self._data.is_images:
-            return items.to(self._dtype), labels
-        if self._flip:
-            items = torch.where(mirrored.view(-1, 1, 1, 1), items.flip(2), items)
-        return to_float(items, self._dtype).permute(0, 3, 1, 2), labels
+
+        def convert(items: Tensor) -> Tensor:
+            if items.dtype != torch.uint8:
+                return items.to(self._dtype)
+            if self._flip and self._data.is_images:
+                items = torch.where(fields["mirrored"].view(-1, 1, 1, 1), items.flip(2), items)
+            return to_float(items, self._dtype).permute(0, 3, 1, 2)
+
+        inputs = convert(fields["inputs"]) if "inputs" in fields else None
+        return Samples(convert(fields["items"]), fields["labels"], inputs)
 
     def close(self) -> None:
         if self._stream is not None:
@@ -95,7 +100,7 @@ class Batches:
             if not self._on_cuda:
                 return self._shares[position]
             with torch.cuda.device(self._device):  # Or pinning would open a context on GPU 0 from every rank.
-                return _HostBatch(*(tensor.pin_memory() for tensor in self._shares[position]))
+                return {name: value.pin_memory() for name, value in self._shares[position].items()}
 
         with ThreadPoolExecutor(1, "prefetch") as thread:
             coming = thread.submit(read, start)

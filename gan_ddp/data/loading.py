@@ -39,10 +39,13 @@ def data_config(**values: Any) -> DataConfig:
         raise UserError(f"'{key}' is {values[key]!r}: {problem['msg']}.") from None
 
 
-def open_data(config: DataConfig, group: Group) -> TrainingSet:
-    """All ranks call this. Each node's first rank downloads and decodes, and then the others find its work done."""
-    first = group.together(lambda: open_source(config) if group.local_rank == 0 else None)
-    data = group.together(lambda: open_source(config) if first is None else first)
+def open_data(config: DataConfig, group: Group, dataset: Any = None, pairs: bool = False) -> TrainingSet:
+    """All ranks call this. Each node's first rank downloads and decodes, and then the others find its work done.
+
+    A `dataset` stands in for `config.source`. With `pairs`, the task takes inputs if the data has them.
+    """
+    first = group.together(lambda: open_source(config, dataset, pairs) if group.local_rank == 0 else None)
+    data = group.together(lambda: open_source(config, dataset, pairs) if first is None else first)
     _require_same_data(data, config, group)
     if isinstance(data, PreparedImages):
         for note in data.inventory.notes:
@@ -65,10 +68,12 @@ def open_data(config: DataConfig, group: Group) -> TrainingSet:
     return data
 
 
-def open_source(config: DataConfig) -> TrainingSet:
+def open_source(config: DataConfig, dataset: Any = None, pairs: bool = False) -> TrainingSet:
     """Open the data in this process alone, and report nothing but progress."""
-    if is_user_data(config.source):
-        return UserData(config)
+    if isinstance(dataset, TrainingSet):
+        return dataset
+    if dataset is not None or is_user_data(config.source):
+        return UserData(config, dataset, pairs)
     path = expand_home(config.source)
     if os.access(path / MANIFEST, os.F_OK) and not config.args:
         images = PreparedImages(path)

@@ -13,3 +13,11 @@ def to_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 def to_uint8(images: Tensor) -> Tensor:
     """Map [-1, 1] to the nearest of 0..255, clipping what lies outside."""
     return images.detach().float().add(1).mul_(127.5).nan_to_num_().round_().clamp_(0, 255).to(torch.uint8)
+
+
+def to_net_input(items: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Images go to [-1, 1] and `channels_last`. A user's floats keep their values."""
+    items = items.to(device, non_blocking=True)
+    if items.dtype != torch.uint8:
+        return items.to(dtype)
+    return to_float(items, dtype).contiguous(memory_format=torch.channels_last)

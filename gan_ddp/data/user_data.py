@@ -1,9 +1,9 @@
-"""A user's own `Dataset`, named as `my_pkg.data:factory`."""
+"""A user's own `Dataset`: passed as an object, or named as `my_pkg.data:factory`."""
 
 import hashlib
 import operator
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,32 +17,53 @@ from gan_ddp import console
 from gan_ddp.config.registry import Registry
 from gan_ddp.config.schema import DataConfig
 from gan_ddp.data.decoding import ImageFormat, decode
-from gan_ddp.data.training_set import Indices, TrainingSet
+from gan_ddp.data.training_set import Indices, Samples, TrainingSet
 from gan_ddp.errors import UserError
 
 _FINGERPRINTED_ITEMS = 64
 _MOST_CLASSES_OF_A_SMALL_SET = 1000
 
 
+class _Converter:
+    """Brings images to one format as they are read. Float tensors pass untouched."""
+
+    def __init__(self, first: Any, config: DataConfig, source: str) -> None:
+        self._source, self.format = source, None
+        if not _is_float(first):
+            image = _as_image(first, source)
+            # One grey photo says nothing about the next, but arrays are alike.
+            is_grey = isinstance(image, np.ndarray) and np.atleast_3d(image).shape[2] <= 2
+            self.format = ImageFormat(config.resolution, config.channels or (1 if is_grey else 3), config.fit)
+        self.shape = tuple(self(first).shape)
+
+    def __call__(self, value: Any) -> Tensor:
+        if self.format is not None:
+            return torch.tensor(decode(_as_image(value, self._source), self.format)).permute(2, 0, 1)
+        return value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(value)
+
+
 class UserData(TrainingSet):
-    """Images are brought to the configured format as they are read. Float tensors pass untouched."""
+    """With `pairs`, an item may also be an input and its target."""
 
     uses_global_rng = True
 
-    def __init__(self, config: DataConfig) -> None:
-        self._name = config.source
+    def __init__(self, config: DataConfig, dataset: Any = None, pairs: bool = False) -> None:
+        self._name = config.source if dataset is None else type(dataset).__name__
         with _own_global_rngs():
             _seed_global_rngs(0)  # A factory that draws or splits at random must do so alike on every rank.
-            self._dataset = _call_factory(config)
-            first, label = split_item(self._dataset[0])
-            self.is_images = not _is_float(first)
-            if self.is_images:
-                image = _as_image(first, self._name)
-                # One grey photo says nothing about the next, but arrays are alike.
-                is_grey = isinstance(image, np.ndarray) and np.atleast_3d(image).shape[2] <= 2
-                self._format = ImageFormat(config.resolution, config.channels or (1 if is_grey else 3), config.fit)
-            example = self._convert(first)
-            self.item_shape, self._dtype = tuple(example.shape), example.dtype
+            self._dataset = _indexable(_call_factory(config) if dataset is None else dataset, self._name)
+            item = self._dataset[0]
+            self._pairs = pairs and _split_pair(item) is not None
+            if not pairs and _split_pair(item) is not None:
+                console.warn(f"'{self._name}' yields pairs, and this task uses one of each. task.name chooses another.")
+            first, label, given = self._split(item)
+            self._convert = _Converter(first, config, self._name)
+            self.item_shape, self.is_images = self._convert.shape, self._convert.format is not None
+            if given is not None:  # It keeps its channels, and its size relative to the target.
+                side = max(round(config.resolution * _side(given, self._name) / _side(first, self._name)), 1)
+                own = config.model_copy(update={"resolution": side, "channels": None})
+                self._convert_input = _Converter(given, own, self._name)
+                self.input_shape = self._convert_input.shape
             self.class_names = [] if label is None else self._find_class_names(config.conditional)
         self.fingerprint = self._sample_fingerprint()
 
@@ -50,28 +71,32 @@ class UserData(TrainingSet):
         return len(self._dataset)
 
     def fetch(self, indices: Indices, seeds: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
-        chosen = np.asarray(indices, np.int64).tolist()
-        items = torch.empty(len(chosen), *self.item_shape, dtype=self._dtype, device="cpu")
-        labels = []
+        return self.samples(indices, seeds)[:2]
+
+    def samples(self, indices: Indices, seeds: Sequence[int] | None = None) -> Samples:
+        items, labels, inputs = [], [], []
         with _own_global_rngs():
-            for place, index in enumerate(chosen):
+            for place, index in enumerate(np.asarray(indices, np.int64).tolist()):
                 _seed_global_rngs(index if seeds is None else seeds[place])
-                value, label = split_item(self._dataset[index])
-                item = self._convert(value)
-                self._check(index, item, label)
-                items[place] = item
+                value, label, given = self._split(self._dataset[index])
+                items.append(self._convert(value))
                 labels.append(label or 0)
-        return items, torch.tensor(labels, dtype=torch.int64, device="cpu")
+                self._check(index, items[-1], self.item_shape, label)
+                if self.input_shape is not None:
+                    inputs.append(self._convert_input(given))
+                    self._check(index, inputs[-1], self.input_shape, label)
+        classes = torch.tensor(labels, dtype=torch.int64, device="cpu")
+        if not items:  # A server's empty shard.
+            return Samples(torch.empty(0, *self.item_shape, device="cpu"), classes)
+        return Samples(torch.stack(items).contiguous(), classes, torch.stack(inputs) if inputs else None)
 
-    def _convert(self, value: Any) -> Tensor:
-        if self.is_images:
-            return torch.tensor(decode(_as_image(value, self._name), self._format)).permute(2, 0, 1)
-        return value.detach() if isinstance(value, Tensor) else torch.tensor(value)
+    def _split(self, item: Any) -> tuple[Any, int | None, Any]:
+        return (self._pairs and _split_pair(item)) or (*split_item(item), None)
 
-    def _check(self, index: int, item: Tensor, label: int | None) -> None:
-        if item.shape != self.item_shape:
+    def _check(self, index: int, item: Tensor, shape: tuple[int, ...], label: int | None) -> None:
+        if item.shape != shape:
             raise UserError(
-                f"Item {index} of '{self._name}' has shape {tuple(item.shape)}, but item 0 has {self.item_shape}. "
+                f"Item {index} of '{self._name}' has shape {tuple(item.shape)}, but item 0 has {shape}. "
                 "Give all float tensors one shape."
             )
         if self.class_names and label not in range(len(self.class_names)):
@@ -83,7 +108,9 @@ class UserData(TrainingSet):
     def _find_class_names(self, needed: bool) -> list[str]:
         if declared := declared_class_names(self._dataset):
             return declared
-        values = read_labels(self._dataset) if needed else declared_labels(self._dataset)
+        values = (
+            read_labels(self._dataset, lambda item: self._split(item)[1]) if needed else declared_labels(self._dataset)
+        )
         highest = max((value for value in values or () if value is not None), default=-1)
         are_identifiers = highest > max(len(self), _MOST_CLASSES_OF_A_SMALL_SET)
         return [] if are_identifiers else [str(index) for index in range(highest + 1)]
@@ -94,23 +121,44 @@ class UserData(TrainingSet):
         declared = declared_class_names(self._dataset), declared_labels(self._dataset)
         digest = hashlib.sha256(repr((len(self), self.item_shape, declared)).encode())
         for index in spread:
-            item, label = self.fetch([index])
+            item, label, given = self.samples([index])
             # Half precision hides the last bits, in which the arithmetic of two CPUs may differ.
             digest.update(item.half().numpy().tobytes() + label.numpy().tobytes())
+            digest.update(b"" if given is None else given.half().numpy().tobytes())
         return digest.hexdigest()[:32]
 
 
 def _call_factory(config: DataConfig) -> Any:
     context = {"resolution": config.resolution, "channels": config.channels or 3}
-    dataset: Any = Registry("data set", {}).build(config.source, config.args, "data.args", **context)
+    return Registry("data set", {}).build(config.source, config.args, "data.args", **context)
+
+
+def _indexable(dataset: Any, name: str) -> Any:
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise UserError(
-            f"'{config.source}' returned a {type(dataset).__name__}. Return a data set with __len__ and __getitem__: "
+            f"'{name}' gave a {type(dataset).__name__}. Give a data set with __len__ and __getitem__: "
             "shuffling over ranks and resuming need items by index."
         )
     if len(dataset) == 0:
-        raise UserError(f"'{config.source}' returned an empty data set. Check its arguments in data.args.")
+        raise UserError(f"'{name}' gave an empty data set. Check its arguments.")
     return dataset
+
+
+def _split_pair(item: Any) -> tuple[Any, int | None, Any] | None:
+    """The target, class and input of `(input, target[, label])` or `{"input": ..., "target": ...}`."""
+    if isinstance(item, Mapping) and {"input", "target"} <= item.keys():
+        return item["target"], _as_class(item.get("label")), item["input"]
+    second = item[1] if isinstance(item, tuple | list) and len(item) > 1 else None
+    if isinstance(second, Image.Image) or (getattr(second, "ndim", 0) >= 2 and _as_class(second) is None):
+        return second, _as_class(item[2]) if len(item) > 2 else None, item[0]
+    return None
+
+
+def _side(value: Any, source: str) -> int:
+    if _is_float(value):
+        return min(value.shape[-2:], default=1)
+    image = _as_image(value, source)
+    return min(image.size if isinstance(image, Image.Image) else image.shape[:2])
 
 
 def split_item(item: Any) -> tuple[Any, int | None]:
@@ -148,13 +196,13 @@ def declared_labels(dataset: Any) -> list[int | None] | None:
     return None
 
 
-def read_labels(dataset: Any) -> list[int | None]:
+def read_labels(dataset: Any, label_of: Callable[[Any], Any] = lambda item: split_item(item)[1]) -> list[int | None]:
     if (declared := declared_labels(dataset)) is not None:
         return declared
     labels = []
     with console.progress("Reading labels", len(dataset)) as task:
         for index in range(len(dataset)):
-            labels.append(split_item(dataset[index])[1])
+            labels.append(label_of(dataset[index]))
             task.advance()
     return labels
 
