@@ -9,7 +9,7 @@ loss:
   name: non_saturating
   regularizers:
     r1: {every: 16}
-    path_length: {weight: 2, every: 4}
+    path_length: {weight: 2, every: 4, batch_shrink: 2}
 augment: {name: ada, target: 0.6, ramp_images: 500000}
 optim:
   generator: {name: adam, lr: 2.5e-3, betas: [0.0, 0.99], eps: 1.0e-8}

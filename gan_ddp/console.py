@@ -34,6 +34,16 @@ def report_error(message: str) -> None:
     _console.print(f"error: {message}", style="red")
 
 
+@contextmanager
+def stage(doing: str) -> Iterator[None]:
+    """Say what is about to take time, and how much it took if that was long."""
+    say(f"{doing}...")
+    start = time.monotonic()
+    yield
+    if (seconds := time.monotonic() - start) >= 2:
+        say(f"  took {seconds:.0f} s")
+
+
 class Task:
     """One row of the progress display; where there is no terminal, a plain line now and then."""
 

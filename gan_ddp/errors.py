@@ -34,3 +34,7 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
 
     if not RequirementCache(module=module):
         raise UserError(f"{purpose} needs the '{extra}' extra. In the gan_ddp checkout, run: pip install '.[{extra}]'")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(". ")[:300] or type(error).__name__

@@ -13,6 +13,9 @@ NEW_HOMES = {
     **{f"data.{name}": f"data.cache.{name}" for name in ("prepared", "scanning")},
     **{f"inference.{name}": f"stored.{name}" for name in ("description", "export_file", "fine_tuning", "loading")},
     **{f"strategies.redis_{name}": f"strategies.redis.{name}" for name in ("launch", "link", "private", "server")},
+    "objectives.losses": "objectives.operations",
+    "objectives.scene": "objectives.task",
+    "training.phases": "training.trainer",
     "strategies.redis_worker": "strategies.redis.worker",
     "strategies.rpc_server": "strategies.rpc.server",
 }

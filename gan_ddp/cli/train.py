@@ -20,6 +20,7 @@ def run(args: argparse.Namespace) -> None:
     if args.print_config:
         print(to_yaml(config), end="")
         return
-    from gan_ddp.training.launch import train
+    from gan_ddp.training.build import Supplied
+    from gan_ddp.training.launch import Launch
 
-    train(config)
+    Launch(config, Supplied()).run()

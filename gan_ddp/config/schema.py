@@ -46,6 +46,10 @@ class DataConfig(Section):
     args: dict[str, Any] = {}
 
 
+class TaskConfig(Component):
+    name: str = "generate"
+
+
 class ModelConfig(Section):
     name: str = "dcgan"
     args: dict[str, Any] = {}
@@ -111,7 +115,9 @@ class TrainConfig(Section):
     channels_last: bool = True
     tf32: bool = True
     deterministic: bool = False
+    replay: Literal["auto"] | bool = "auto"
     compile: bool = False
+    blur: Literal["auto", "convolution", "slices", "pools", "triton"] = "auto"
     sync_batchnorm: bool = False
     timeout_seconds: Positive = 300
     max_skipped_steps: PositiveCount = 20
@@ -145,6 +151,7 @@ class EvalConfig(Section):
 class Config(Section):
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
+    task: TaskConfig = TaskConfig()
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     augment: AugmentConfig = AugmentConfig()

@@ -60,8 +60,8 @@ class Batches:
         if len(data) < batch_size:
             console.warn(f"The data has {len(data)} images, fewer than a batch of {batch_size}, so they repeat in it.")
         self._data, self._batch_size, self._flip = data, batch_size, flip
-        self._device, self._dtype = torch.device(device), dtype
-        self._on_cuda = self._device.type == "cuda"
+        self.device, self.dtype = torch.device(device), dtype
+        self._on_cuda = self.device.type == "cuda"
         self._workers = min(4, decoding_threads()) * self._on_cuda if workers is None else workers
         self._shares = _Shares(data, seed, np.arange(batch_size)[rows])
         self._stream: Generator[_HostBatch, None, None] | None = None
@@ -77,15 +77,15 @@ class Batches:
             self.close()
             stream = self._read_user_data(position) if self._data.uses_global_rng else self._read_ahead(position)
         self._stream = None  # A stream that raises is spent.
-        fields = {name: value.to(self._device, non_blocking=True) for name, value in next(stream).items()}
+        fields = {name: value.to(self.device, non_blocking=True) for name, value in next(stream).items()}
         self._stream, self._next_position = stream, position + self._batch_size
 
         def convert(items: Tensor) -> Tensor:
             if items.dtype != torch.uint8:
-                return items.to(self._dtype)
+                return items.to(self.dtype)
             if self._flip and self._data.is_images:
                 items = torch.where(fields["mirrored"].view(-1, 1, 1, 1), items.flip(2), items)
-            return to_float(items, self._dtype).permute(0, 3, 1, 2)
+            return to_float(items, self.dtype).permute(0, 3, 1, 2)
 
         inputs = convert(fields["inputs"]) if "inputs" in fields else None
         return Samples(convert(fields["items"]), fields["labels"], inputs)
@@ -99,7 +99,7 @@ class Batches:
         def read(position: int) -> _HostBatch:
             if not self._on_cuda:
                 return self._shares[position]
-            with torch.cuda.device(self._device):  # Or pinning would open a context on GPU 0 from every rank.
+            with torch.cuda.device(self.device):  # Or pinning would open a context on GPU 0 from every rank.
                 return {name: value.pin_memory() for name, value in self._shares[position].items()}
 
         with ThreadPoolExecutor(1, "prefetch") as thread:

@@ -3,11 +3,14 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
+
+from gan_ddp.data.pixels import to_net_input
 
 Indices = Sequence[int] | np.ndarray | Tensor
 
@@ -16,6 +19,10 @@ class Samples(NamedTuple):
     items: Tensor  # What G should learn to make.
     labels: Tensor
     inputs: Tensor | None = None  # What G is given, where the data has that.
+
+    def for_nets(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor, Any]:
+        inputs = None if self.inputs is None else to_net_input(self.inputs, device, dtype)
+        return to_net_input(self.items, device, dtype), self.labels.to(device), inputs
 
 
 class TrainingSet(Dataset[tuple[Tensor, int]], ABC):
@@ -39,6 +46,16 @@ class TrainingSet(Dataset[tuple[Tensor, int]], ABC):
     def samples(self, indices: Indices, seeds: Sequence[int] | None = None) -> Samples:
         """As `fetch`, with the inputs."""
         return Samples(*self.fetch(indices, seeds))
+
+    def describe(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the data."""
+        shapes = {"item_shape": list(self.item_shape), "input_shape": self.input_shape and list(self.input_shape)}
+        return {
+            "class_names": list(self.class_names),
+            **shapes,
+            "is_images": self.is_images,
+            "fingerprint": self.fingerprint,
+        }
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         items, labels = self.fetch([range(len(self))[operator.index(index)]])

@@ -1,32 +1,25 @@
 """Batch norm over all ranks. Unlike `nn.SyncBatchNorm`, it runs on the CPU and has a second derivative."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from gan_ddp.distributed.global_mean import mean_over_ranks, widen
 from gan_ddp.distributed.group import Group
+from gan_ddp.torch_internals import BatchNorm
 
 
-class _MeanOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return group.mean(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        # Applying itself makes it differentiable to any order.
-        return _MeanOverRanks.apply(gradient.contiguous(), ctx.group), None
-
-
-class SynchronisedBatchNorm(_BatchNorm):
+class SynchronisedBatchNorm(BatchNorm):
     """Takes over a batch norm's parameters and buffers. All ranks must bring equally many samples."""
 
-    def __init__(self, local: _BatchNorm, group: Group) -> None:
+    def __init__(self, local: BatchNorm, group: Group) -> None:
         super().__init__(local.num_features, local.eps, local.momentum, local.affine, local.track_running_stats)
-        self._parameters, self._buffers, self.group = local._parameters, local._buffers, group
+        self.group = group
+        for name, tensor in local.state_dict(keep_vars=True).items():
+            setattr(self, name, tensor)
+        self.train(local.training)
 
     def _check_input_dim(self, x: Tensor) -> None:
         """Any number of dimensions will do."""
@@ -34,11 +27,11 @@ class SynchronisedBatchNorm(_BatchNorm):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return super().forward(x)
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        wide = widen(x)
         local_variance, local_mean = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
         # In float64, so that E[x^2] - E[x]^2 does not cancel.
         moments = torch.stack([local_mean.double(), local_variance.double() + local_mean.double().square()])
-        mean, mean_square = _MeanOverRanks.apply(moments, self.group)
+        mean, mean_square = mean_over_ranks(moments, self.group)
         mean, variance = mean.to(wide.dtype), (mean_square - mean.square()).clamp(min=0).to(wide.dtype)
         self._track(mean, variance, count=x.numel() // self.num_features * self.group.size)
 
@@ -57,10 +50,15 @@ class SynchronisedBatchNorm(_BatchNorm):
         self.running_var.add_((variance * count / max(count - 1, 1) - self.running_var) * share)
 
 
-def synchronise_batch_norms(net: nn.Module, group: Group) -> None:
-    """Replace every batch norm inside a net. The keys of its state dict stay as they are."""
-    for name, child in net.named_children():
-        if isinstance(child, _BatchNorm):
-            setattr(net, name, SynchronisedBatchNorm(child, group))
-        else:
-            synchronise_batch_norms(child, group)
+@contextmanager
+def synchronised_batch_norms(net: nn.Module, group: Group) -> Iterator[None]:
+    """Replace every batch norm inside a net for a while. The keys of its state dict stay as they are."""
+    places = [(owner, *child) for owner in net.modules() for child in owner.named_children()]
+    norms = [(owner, name, layer) for owner, name, layer in places if isinstance(layer, BatchNorm)]
+    for owner, name, layer in norms:
+        setattr(owner, name, SynchronisedBatchNorm(layer, group))
+    try:
+        yield
+    finally:
+        for owner, name, layer in norms:
+            setattr(owner, name, layer)

@@ -3,6 +3,9 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -45,29 +48,33 @@ class Draws:
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._position, self._batch_size, self._rows = position, batch_size, rows
-        self._device, self._dtype = torch.device(device), dtype
-        self._generator = torch.Generator(self._device if self._device.type == "cuda" else "cpu")
-        self._generator.manual_seed(derive_seed(*position))
+        self._batch_size, self._rows, self._device, self._dtype = batch_size, rows, torch.device(device), dtype
+        self._start(position)
 
     @classmethod
     def from_global_generator(cls, batch_size: int, device: torch.device, dtype: torch.dtype) -> "Draws":
         """Fresh numbers, for callers who have no position."""
         return cls((int(torch.randint(2**62, ())),), batch_size, device=device, dtype=dtype)
 
-    def fork(self, name: str) -> "Draws":
+    def fork(self, name: str) -> Self:
         """An independent stream. Forks of one name repeat each other."""
-        return Draws((*self._position, name), self._batch_size, self._rows, self._device, self._dtype)
+        forked = copy(self)
+        forked._start((*self._position, name))
+        return forked
 
     def normal(self, *shape: int) -> Tensor:
-        whole = torch.randn(self._batch_size, *shape, generator=self._generator, device=self._generator.device)
-        return whole[self._rows].to(self._device, self._dtype)
+        return self._draw(partial(torch.randn, (self._batch_size, *shape))).to(self._device, self._dtype)
 
     def uniform(self, *shape: int) -> Tensor:
-        whole = torch.rand(self._batch_size, *shape, generator=self._generator, device=self._generator.device)
-        return whole[self._rows].to(self._device, self._dtype)
+        return self._draw(partial(torch.rand, (self._batch_size, *shape))).to(self._device, self._dtype)
 
     def integers(self, high: int, *shape: int) -> Tensor:
-        size = (self._batch_size, *shape)
-        whole = torch.randint(high, size, generator=self._generator, device=self._generator.device)
-        return whole[self._rows].to(self._device)
+        return self._draw(partial(torch.randint, high, (self._batch_size, *shape))).to(self._device)
+
+    def _start(self, position: tuple[int | str, ...]) -> None:
+        self._position = position
+        self._generator = torch.Generator(self._device if self._device.type == "cuda" else "cpu")
+        self._generator.manual_seed(derive_seed(*position))
+
+    def _draw(self, sampler: partial[Tensor]) -> Tensor:
+        return sampler(generator=self._generator, device=self._generator.device)[self._rows]

@@ -34,7 +34,7 @@ def join_world(device: str = "auto", timeout_seconds: float = 300) -> Iterator[G
     timeout = timedelta(seconds=timeout_seconds)
     ours = not dist.is_initialized()
     if ours:
-        _start_process_group(backend_for(chosen), max(timeout, _LEAST_JOIN_TIMEOUT))
+        join_launcher(chosen, max(timeout, _LEAST_JOIN_TIMEOUT))
     console.set_rank(dist.get_rank())
     try:
         tensors, control = open_channels(None, chosen, timeout)
@@ -66,7 +66,8 @@ def _choose_device(wanted: str, local_rank: int, local_size: int) -> torch.devic
     return torch.device("cuda", local_rank)
 
 
-def _start_process_group(backend: str, timeout: timedelta) -> None:
+def join_launcher(device: torch.device, timeout: timedelta = timedelta(minutes=10)) -> None:
+    """Start the default process group."""
     store: dist.Store
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
@@ -75,7 +76,7 @@ def _start_process_group(backend: str, timeout: timedelta) -> None:
             _exit_with_launcher()
     else:
         store, rank, size = dist.HashStore(), 0, 1
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 def _agree_on_fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:

@@ -11,33 +11,43 @@ from torch import Tensor, nn
 from gan_ddp import console
 from gan_ddp.config.schema import EvalConfig
 from gan_ddp.data import TrainingSet, to_uint8
+from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation import distances, feature_cache
 from gan_ddp.evaluation.extractors import Extractor, build_extractor
 from gan_ddp.evaluation.neighbours import neighbour_metrics
-from gan_ddp.evaluation.sampling import generate_rows, labels_like, private_randomness, spread_indices
+from gan_ddp.evaluation.sampling import Probe, labels_like, spread_indices
 from gan_ddp.evaluation.sharing import share_rows
+from gan_ddp.objectives.task import Generate, Task
 
 _DISTANCES = ("frechet_distance", "kid", "sliced_wasserstein")
 _SHARES = ("precision", "recall", "density", "coverage")
 _FEWEST_TRUSTED_SAMPLES = 500
 
 
-def higher_is_better(name: str) -> bool:
-    return name.removeprefix("eval/") in (*_SHARES, "inception_score")
+def higher_is_better(name: str, task: Task | None = None) -> bool:
+    return name.removeprefix("eval/") in (*_SHARES, "inception_score", *(task.higher_is_better if task else ()))
 
 
 class Evaluator:
     """Built and called on all ranks. It uses `config.samples` real samples too, unless told `real_samples`."""
 
     def __init__(
-        self, config: EvalConfig, data: TrainingSet, num_classes: int, group: Group, real_samples: int | None = None
+        self,
+        config: EvalConfig,
+        data: TrainingSet,
+        num_classes: int,
+        group: Group,
+        real_samples: int | None = None,
+        task: Task | None = None,
     ) -> None:
         self._config, self._data, self._num_classes, self._group = config, data, num_classes, group
         chosen = spread_indices(len(data), real_samples or config.samples)
         self._real_indices = chosen.repeat(2) if len(chosen) == 1 else chosen  # A covariance needs two.
         self._warned: set[str] = set()
+        self._probe = Probe(Generate() if task is None else task, data, group.device)
+        self.sample_count = self._probe.count(config.samples)
 
         # One rank a node goes first, so that weights are downloaded once.
         early = group.together(lambda: self._build_extractor() if group.local_rank == 0 else None)
@@ -54,17 +64,30 @@ class Evaluator:
             self.default_metric = "fid"
 
     def evaluate(self, generator: nn.Module) -> dict[str, float]:
-        """Score a bare generator that is in eval mode and on the group's device."""
-        count = self._config.samples
-        labels = self._labels(count)
+        """Score a bare generator that is in eval mode and on the group's device. The task's own scores come first."""
+        count, labels = self.sample_count, self._labels(self.sample_count)
+        own_sums: dict[int, dict[str, float]] = {}  # By block, so that the order of adding is the same on any ranks.
 
+        @torch.no_grad()
         def features(rows: slice) -> Tensor:
-            batch = generate_rows(generator, rows, labels, self._group.device)
-            if not batch.isfinite().all():  # Rounding to uint8 would hide it.
-                return torch.full((len(batch), self._width), math.nan)
-            return self._extract(to_uint8(batch) if self._data.is_images else batch)
+            outputs, batch = self._probe.outputs(generator, count, rows, labels)
+            own = self._probe.task.metrics(outputs, batch)
+            is_finite = bool(outputs.isfinite().all())  # Rounding to uint8 would hide it.
+            own_sums[rows.start] = {
+                name: values.double().mean().item() * len(outputs) if is_finite else math.nan
+                for name, values in own.items()
+            }
+            if not is_finite:
+                return torch.full((len(outputs), self._width), math.nan)
+            return self._extract(to_uint8(outputs) if self._data.is_images else outputs)
 
-        return self._score(self._collect(features, count, "Measuring generated samples"))
+        fake = self._collect(features, count, "Measuring generated samples")
+        blocks = [sums for _, sums in sorted(entry for each in self._group.gather(own_sums) for entry in each.items())]
+        own = {name: sum(block[name] for block in blocks) / count for name in blocks[0]}
+        return own | self._score(fake, quiet=bool(own))
+
+    def higher_is_better(self, name: str) -> bool:
+        return higher_is_better(name, self._probe.task)
 
     def evaluate_data(self, other: TrainingSet) -> dict[str, float]:
         """Score up to `config.samples` items of a data set, such as a folder of generated images."""
@@ -82,7 +105,7 @@ class Evaluator:
             "generated_samples": generated_samples,
         }
 
-    def _score(self, fake: Tensor) -> dict[str, float]:
+    def _score(self, fake: Tensor, quiet: bool = False) -> dict[str, float]:
         if not _is_finite(fake):
             self._warn_once("Some samples are not finite, so every metric gets its worst value.")
             return {name: 0.0 if higher_is_better(name) else math.inf for name in self.metric_names}
@@ -90,7 +113,9 @@ class Evaluator:
             raise UserError(
                 "Some real samples have features that are not finite. Remove NaNs and infinities from the data."
             )
-        self._warn_about_sample_size(real, fake)
+        if not quiet:
+            self._warn_about_sample_size(real, fake)
+        fake = fake.repeat(2, 1) if len(fake) == 1 else fake
         real, fake = real.to(self._group.device), fake.to(self._group.device)
         scores = neighbour_metrics(real, fake, self._group) | self._group.on_leader(lambda: self._distances(real, fake))
         return {name: scores[name] for name in self.metric_names}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gan_ddp import console
 from gan_ddp.config.registry import import_object, is_import_path
 from gan_ddp.data import to_float
-from gan_ddp.errors import UserError, require_extra, suggest
+from gan_ddp.errors import UserError, first_line, require_extra, suggest
 
 _DINOV2_MODELS = {"dinov2": "facebook/dinov2-small"} | {
     f"dinov2-{size}": f"facebook/dinov2-{size}" for size in ("small", "base", "large", "giant")
@@ -116,7 +116,7 @@ def _dinov2(name: str, path: Path | None, device: torch.device) -> Extractor:
             raise ValueError("it holds another kind of model")
     except Exception as error:  # The hub client, the JSON reader and safetensors each have errors of their own.
         raise UserError(
-            f"Cannot load DINOv2 from {source} ({_first_line(error)}). Give a folder with the config.json and "
+            f"Cannot load DINOv2 from {source} ({first_line(error)}). Give a folder with the config.json and "
             f"model.safetensors of huggingface.co/{_DINOV2_MODELS[name]} as eval.weights or --weights."
         ) from error
     network.to(device, torch.float32).eval()
@@ -174,7 +174,3 @@ def _digest(network: nn.Module) -> str:
     for tensor in [*network.parameters(), *network.buffers()]:
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(". ") or type(error).__name__

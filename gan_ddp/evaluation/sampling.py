@@ -1,9 +1,18 @@
 """Samples for measuring: the same ones each time, and at no cost to anyone else's randomness."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.distributed.draws import derive_seed, private_randomness
+from gan_ddp.data import TrainingSet
+from gan_ddp.distributed.draws import Draws, derive_seed, private_randomness
+from gan_ddp.objectives.batch import Batch
+from gan_ddp.objectives.task import Task
+
+_CALIBRATION_SAMPLES, _CALIBRATION_BATCH = 512, 32
 
 
 def spread_indices(population: int, count: int) -> Tensor:
@@ -17,14 +26,78 @@ def labels_like(real_labels: Tensor, count: int) -> Tensor:
     return real_labels[torch.arange(count) * len(real_labels) // count]
 
 
-@torch.no_grad()
-def generate_rows(generator: nn.Module, rows: slice, labels: Tensor | None, device: torch.device) -> Tensor:
-    """Samples number `rows.start` to `rows.stop`. The latent of each depends on its number alone."""
-    latent_dim: int = generator.latent_dim  # type: ignore[assignment]
-    source = torch.Generator()
-    # Consecutive seeds, because the CPU generator keeps 32 bits and 50,000 hashed ones would sometimes collide.
-    first = derive_seed("evaluation", "latents")
-    latents = [torch.randn(latent_dim, generator=source.manual_seed(first + n)) for n in range(rows.start, rows.stop)]
-    z = torch.stack(latents).to(device, next((weight.dtype for weight in generator.parameters()), torch.float32))
-    with private_randomness(derive_seed("evaluation", "noise", rows.start), device):
-        return generator(z) if labels is None else generator(z, labels[rows].to(device))
+class _Numbered(Draws):
+    """A sample's numbers depend on its row alone, so a block costs no more than its own rows."""
+
+    def _start(self, position: tuple[int | str, ...]) -> None:
+        # Consecutive seeds, because the CPU generator keeps 32 bits and 50,000 hashed ones would sometimes collide.
+        self._position, self._batch_size, first = position, 1, derive_seed(*position)
+        self._sources = [torch.Generator().manual_seed(first + n) for n in range(self._rows.start, self._rows.stop)]
+
+    def _draw(self, sampler: partial[Tensor]) -> Tensor:
+        return torch.cat([sampler(generator=source, device="cpu") for source in self._sources])
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Fixed batches for looking at a generator. A task that starts from noise gets the `labels` that are passed."""
+
+    task: Task
+    data: TrainingSet
+    device: torch.device
+
+    def count(self, wanted: int) -> int:
+        return wanted if self.task.from_noise else min(wanted, len(self.data))
+
+    @torch.no_grad()
+    def outputs(self, G: nn.Module, count: int, rows: slice, labels: Tensor | None) -> tuple[Tensor, Batch]:
+        """Samples number `rows.start` to `rows.stop`, of `count`."""
+        with private_randomness(derive_seed("evaluation", "noise", rows.start), self.device):
+            batch = self._batch(G, count, rows, labels, _Numbered, ("evaluation", "latents"))
+            return self.task.infer(G, batch), batch
+
+    def batches(
+        self, G: nn.Module, count: int, size: int, labels: Tensor | None, position: tuple[int | str, ...]
+    ) -> Iterator[Batch]:
+        for start in range(0, count, size):
+            yield self._batch(G, count, slice(start, min(start + size, count)), labels, Draws, position)
+
+    def exercise(self, conditional: bool) -> Callable[[nn.Module], None]:
+        """A function that runs a generator on typical inputs."""
+        count = self.count(_CALIBRATION_SAMPLES)
+
+        @cache
+        def typical_labels() -> Tensor:
+            some = spread_indices(len(self.data), count).split(_CALIBRATION_BATCH)
+            labels = labels_like(torch.cat([self.data.fetch(indices.tolist())[1] for indices in some]), count)
+            return labels[torch.randperm(count, generator=torch.Generator().manual_seed(0))]
+
+        def run(G: nn.Module) -> None:
+            labels = typical_labels() if conditional else None
+            for batch in self.batches(G, count, _CALIBRATION_BATCH, labels, ("calibration",)):
+                self.task.generate(G, batch)
+
+        return run
+
+    def _batch(
+        self,
+        G: nn.Module,
+        count: int,
+        rows: slice,
+        labels: Tensor | None,
+        kind: type[Draws],
+        position: tuple[int | str, ...],
+    ) -> Batch:
+        dtype = next((weight.dtype for weight in G.parameters()), torch.float32)
+        if self.task.from_noise:  # Only the shape is needed, and reading could cost more than generating.
+            reals = torch.zeros((), device=self.device, dtype=dtype).expand(
+                rows.stop - rows.start, *self.data.item_shape
+            )
+            chosen, inputs = None if labels is None else labels[rows].to(self.device), None
+        else:
+            samples = self.data.samples(spread_indices(len(self.data), count)[rows].tolist())
+            reals, chosen, inputs = samples.for_nets(self.device, dtype)
+        draws = kind(position, count, rows, self.device, dtype)
+        return self.task.prepare(
+            G, Batch(reals, labels=None if labels is None else chosen, draws=draws, condition=inputs)
+        )

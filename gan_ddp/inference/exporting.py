@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 import torch
 from torch.export import ExportedProgram
 
-from gan_ddp.errors import UserError, require_extra
+from gan_ddp.errors import UserError, first_line, require_extra
 from gan_ddp.inference.output import output_file
 from gan_ddp.stored.export_file import DESCRIPTION_KEY, encode_export
 from gan_ddp.stored.loading import Model
@@ -54,5 +54,5 @@ def _write_onnx(model: Model, file: BinaryIO) -> None:
 
 
 def _cannot_export(what: str, error: BaseException) -> UserError:
-    reason = str(error).strip().partition("\n")[0][:300]
+    reason = first_line(error)
     return UserError(f"{what} this generator ({reason}). Change that part of its forward, or export .safetensors.")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gan_ddp import console
+from gan_ddp.contracts import Truncatable, call
 from gan_ddp.data import to_uint8
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
@@ -57,9 +58,9 @@ def generate(model: Model, z: Tensor, label: int | None, truncation: float = 1.0
     generator, z = model.generator, z.to(model.device)
     labels = None if label is None else torch.full((len(z),), label, device=model.device)
     with private_randomness(noise_seed, model.device):
-        if truncation != 1 and (truncated := getattr(generator, "truncated", None)):
-            return truncated(z, labels, truncation).cpu()
-        return (generator(z * truncation) if labels is None else generator(z * truncation, labels)).cpu()
+        if truncation != 1 and isinstance(generator, Truncatable) and callable(generator.truncated):
+            return generator.truncated(z, labels, truncation).cpu()
+        return call(generator, z * truncation, labels).cpu()
 
 
 def write_samples(

@@ -14,6 +14,7 @@ from gan_ddp.data.loading import data_config
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
+from gan_ddp.objectives.task import Generate
 from gan_ddp.stored.description import Description
 from gan_ddp.stored.loading import load_model, names_a_model
 
@@ -69,7 +70,7 @@ def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group,
         )
     data = real.open(group, resolution=description.resolution, channels=description.channels, fit=description.fit)
     _require_alike(subject, description, real.source, data)
-    evaluator = Evaluator(config, data, len(description.class_names), group, real.samples)
+    evaluator = Evaluator(config, data, len(description.class_names), group, real.samples, Generate(model.latent_dim))
     return Report(evaluator.evaluate(model.generator), {"step": description.step, **evaluator.protocol(config.samples)})
 
 

@@ -7,7 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gan_ddp.distributed.global_mean import widen
 from gan_ddp.models import halving
+from gan_ddp.torch_internals import backward_reaches
+
+__all__ = ["compute_dtype", "conv2d", "uses_own_gradients", "widen", "without_autocast"]
 
 
 def conv2d(
@@ -37,11 +41,6 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     """Suspend autocast on the device of `x`, for small computations that need their digits."""
     return torch.autocast(x.device.type, enabled=False) if _is_autocast(x) else nullcontext()
-
-
-def widen(x: Tensor) -> Tensor:
-    """The same values in single precision or better."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def uses_own_gradients() -> bool:
@@ -110,9 +109,4 @@ def _is_cpu_halving(x: Tensor, weight: Tensor, shape: tuple) -> bool:
 
 def _is_wanted(ctx: Any, index: int) -> bool:
     """Whether this backward pass uses an input's gradient. A penalty's first pass has no use for the weights'."""
-    if not ctx.needs_input_grad[index]:
-        return False
-    try:
-        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
-    except RuntimeError:  # Raised for a leaf that `autograd.grad` was asked about.
-        return True
+    return ctx.needs_input_grad[index] and backward_reaches(ctx.next_functions[index][0])

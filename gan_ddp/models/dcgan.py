@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gan_ddp.config.schema import PositiveCount
 from gan_ddp.models.convolution import conv2d
+from gan_ddp.models.layers import require_labels
 
 _PLANE_SIDE = 32
 _CLASS_WEIGHT = 2.0  # With much more, G ignores its latent and makes one image a class.
@@ -42,7 +43,7 @@ class Generator(nn.Module):
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
         if self.num_classes:
-            one_hot = _required(labels)[:, None] == torch.arange(self.num_classes, device=z.device)
+            one_hot = require_labels(labels)[:, None] == torch.arange(self.num_classes, device=z.device)
             z = torch.cat([z, _CLASS_WEIGHT * one_hot.to(z.dtype)], dim=1)
         x = self.project(z).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)
         for norm, conv in zip(self.norms, self.convs, strict=True):
@@ -66,7 +67,7 @@ class Discriminator(nn.Module):
     def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> Tensor:
         weight: Tensor = self.stem.weight
         if self.planes is not None and self.plane_stem is not None:
-            plane = self.planes(_required(labels)).view(-1, 1, _PLANE_SIDE, _PLANE_SIDE)
+            plane = self.planes(require_labels(labels)).view(-1, 1, _PLANE_SIDE, _PLANE_SIDE)
             x = torch.cat([x, F.interpolate(plane, x.shape[2:])], dim=1)
             weight = torch.cat([weight, self.plane_stem.weight], dim=1)
         x = conv2d(x, weight, stride=2, padding=1, slope=0.2)
@@ -84,12 +85,6 @@ class DownBlock(nn.Module):
         x = conv2d(x, self.conv.weight, stride=2, padding=1)
         x = self.norm(x) if parts == 1 else torch.cat([self.norm(part) for part in x.chunk(parts)])
         return F.leaky_relu(x, 0.2, inplace=True)
-
-
-def _required(labels: Tensor | None) -> Tensor:
-    if labels is None:
-        raise ValueError("This net is conditional: pass labels.")
-    return labels
 
 
 def _initialise(layer: nn.Module) -> None:

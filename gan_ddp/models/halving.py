@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gan_ddp.torch_internals import onednn_linear
+
 _MANY_WEIGHTS, _VERY_MANY_WEIGHTS = 2**17, 2**20
 
 
@@ -76,5 +78,5 @@ def _matrix(weight: Tensor) -> Tensor:
 def _linear(rows: Tensor, matrix: Tensor) -> Tensor:
     if rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         # F.linear would go to MKL, which runs at half of oneDNN's rate on AMD processors.
-        return torch.ops.mkldnn._linear_pointwise(rows, matrix, None, "none", [], "")
+        return onednn_linear(rows, matrix)
     return F.linear(rows, matrix)

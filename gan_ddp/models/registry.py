@@ -36,6 +36,4 @@ def get_model(
     nets = MODELS.build(name, args, "model.args", resolution=resolution, channels=channels, num_classes=num_classes)
     if not (isinstance(nets, tuple | list) and len(nets) == 2 and all(isinstance(net, nn.Module) for net in nets)):
         raise UserError(f"'{name}' must return two nn.Modules, (G, D), and returned {type(nets).__name__}.")
-    if not isinstance(getattr(nets[0], "latent_dim", None), int):
-        raise UserError(f"The generator from '{name}' needs an integer attribute 'latent_dim'.")
     return nets[0], nets[1]

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gan_ddp.models.blurring import Filter, apply_filter
 from gan_ddp.models.convolution import conv2d, uses_own_gradients, without_autocast
 
 Map = Callable[[Tensor], Tensor]
@@ -63,12 +64,7 @@ def _spread(x: Tensor, gain: float) -> Tensor:
 
 
 def _filter(x: Tensor, taps: int, gain: float, padding: int, stride: int = 1) -> Tensor:
-    """Filter each channel with [1, 2, 1] or [1, 3, 3, 1] along both axes, scaled to sum to `gain`."""
-    place = torch.arange(taps, device=x.device)  # Made on the device, as a copy from the host would stall a GPU.
-    line = 1 + place * (taps - 1 - place)
-    kernel = (line[:, None] * line).to(x.dtype) * (gain / 4 ** (taps - 1))
-    channels = x.shape[1]
-    return F.conv2d(x, kernel.repeat(channels, 1, 1, 1), None, stride, padding, groups=channels)
+    return apply_filter(x, Filter(taps, gain, padding, stride))
 
 
 def _linear(x: Tensor, apply: Map, transpose: Map) -> Tensor:

@@ -108,7 +108,9 @@ class Generator(nn.Module):
             mixes = torch.rand(len(z), 1, 1, device=z.device) < self.style_mixing
             switch = torch.randint(1, layers, (len(z), 1, 1), device=z.device)
             switched = mixes & (torch.arange(layers, device=z.device)[:, None] >= switch)
-            w = torch.where(switched, self.mapping(torch.randn_like(z), labels)[:, None], w)
+            w = torch.where(
+                switched, self.mapping(torch.randn(z.shape, device=z.device, dtype=z.dtype), labels)[:, None], w
+            )
         return w
 
     def synthesize(self, w: Tensor) -> Tensor:

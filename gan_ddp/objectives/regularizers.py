@@ -1,7 +1,4 @@
-"""Regularisers. Each is an `nn.Module` that maps a `Scene` to a scalar penalty.
-
-`role` is the net that it trains ("discriminator" if absent), and `slopes` the input gradients that it asks for.
-"""
+"""Regularisers: each maps a `Scene` to a penalty. See `contracts.Regularizer`."""
 
 from typing import ClassVar
 
@@ -9,9 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from gan_ddp.config.registry import Registry
-from gan_ddp.config.schema import Fraction, NonNegative
+from gan_ddp.config.schema import Fraction, NonNegative, PositiveCount
+from gan_ddp.contracts import Side, input_gradients_of
+from gan_ddp.distributed.global_mean import widen
 from gan_ddp.distributed.group import Group
-from gan_ddp.objectives.scene import Scene
+from gan_ddp.errors import UserError
+from gan_ddp.objectives.task import Scene
 
 
 class RunningMean(nn.Module):
@@ -47,7 +47,7 @@ def _norms(squares: Tensor) -> Tensor:
 
 
 class GradientPenalty(nn.Module):
-    """Holds D's slope at 1 between real and fake samples (Gulrajani et al., arXiv:1704.00028)."""
+    """Holds the norm of D's input gradient at 1 between real and fake samples (Gulrajani et al., arXiv:1704.00028)."""
 
     def __init__(self, weight: NonNegative = 10.0) -> None:
         super().__init__()
@@ -56,51 +56,88 @@ class GradientPenalty(nn.Module):
     def forward(self, scene: Scene) -> Tensor:
         mix = scene.batch.draws.fork("gradient_penalty").uniform(*[1] * (scene.reals.ndim - 1))
         between = scene.fakes.lerp(scene.reals, mix).detach().requires_grad_()
-        (slope,) = torch.autograd.grad(scene.score(between).sum(), between, create_graph=True)
-        return self.weight * (_norms(_squared_norms(slope)) - 1).square().mean()
+        (gradient,) = torch.autograd.grad(scene.score(between).sum(), between, create_graph=True)
+        return self.weight * (_norms(_squared_norms(gradient)) - 1).square().mean()
 
 
 class R1(nn.Module):
-    """Holds D's slope at 0 on real samples (Mescheder et al., arXiv:1801.04406)."""
+    """Holds D's input gradient at 0 on real samples (Mescheder et al., arXiv:1801.04406)."""
 
-    slopes: ClassVar[tuple[str]] = ("real",)
+    input_gradients: ClassVar[tuple[Side]] = ("real",)
 
     def __init__(
-        self, resolution: int, batch_size: int, gamma: NonNegative | None = None, final_gamma: NonNegative | None = None
+        self,
+        resolution: int | None = None,
+        batch_size: int | None = None,
+        gamma: NonNegative | None = None,
+        final_gamma: NonNegative | None = None,
     ) -> None:
         super().__init__()
-        # The default is the rule of thumb of Karras et al., arXiv:2006.06676.
-        self.gamma = 0.0002 * resolution**2 / batch_size if gamma is None else gamma
+        if gamma is None:
+            if resolution is None or batch_size is None:
+                raise UserError(f"Write {type(self).__name__}(gamma=...), or give a resolution and a batch size.")
+            gamma = 0.0002 * resolution**2 / batch_size  # The rule of thumb of Karras et al., arXiv:2006.06676.
+        self.gamma = gamma
         self.final_gamma = self.gamma if final_gamma is None else final_gamma
 
     def forward(self, scene: Scene) -> Tensor:
-        gamma = self.gamma + (self.final_gamma - self.gamma) * scene.batch.burn_in
-        return gamma / 2 * _squared_norms(scene.slope(self.slopes[0])).mean()
+        gamma = scene.batch.scheduled(self.gamma, self.final_gamma)
+        return gamma / 2 * _squared_norms(scene.input_gradient(input_gradients_of(self)[0])).mean()
 
 
 class R2(R1):
-    """Holds D's slope at 0 on fake samples."""
+    """Holds D's input gradient at 0 on fake samples."""
 
-    slopes = ("fake",)
+    input_gradients = ("fake",)
 
 
 class PathLength(nn.Module):
-    """Makes a step in style space change the image equally much everywhere (Karras et al., arXiv:1912.04958)."""
+    """Makes a step in style space change the image equally much everywhere (Karras et al., arXiv:1912.04958).
+
+    It is measured on every `batch_shrink`-th sample.
+    """
 
     role = "generator"
 
-    def __init__(self, weight: NonNegative = 2.0, decay: Fraction = 0.99) -> None:
+    def __init__(self, weight: NonNegative = 2.0, decay: Fraction = 0.99, batch_shrink: PositiveCount = 1) -> None:
         super().__init__()
-        self.weight, self.target = weight, RunningMean(decay)
+        self.weight, self.target, self.batch_shrink = weight, RunningMean(decay), batch_shrink
 
     def forward(self, scene: Scene) -> Tensor:
-        images, styles = scene.generate_with_styles(scene.batch.latents)
-        direction = scene.batch.draws.fork("path_length").normal(*images.shape[1:]) / images.shape[2:].numel() ** 0.5
-        (slope,) = torch.autograd.grad((images * direction).sum(), styles, create_graph=True)
+        if scene.batch.latents is None:
+            raise UserError("path_length is for a generator that is given latents. Remove it from loss.regularizers.")
+        images, styles = scene.generate_with_styles(scene.batch.latents, self.batch_shrink)
+        noise = scene.batch.draws.fork("path_length").normal(*images.shape[1:])[:: self.batch_shrink]
+        direction = noise / images.shape[2:].numel() ** 0.5
+        (gradient,) = torch.autograd.grad((images * direction).sum(), styles, create_graph=True)
         layers = styles.shape[1:-1].numel()
-        lengths = _norms(_squared_norms(slope.to(images.dtype)) / layers)
+        lengths = _norms(_squared_norms(gradient.to(images.dtype)) / layers)
         self.target.observe(lengths)
         return self.weight * (lengths - self.target.value).square().mean()
+
+
+class FeatureMatching(nn.Module):
+    """The L1 distance between D's features of fake and real samples, averaged over its layers.
+
+    A fake that has a condition is held to its own target (Wang et al., arXiv:1711.11585). Otherwise the two batch
+    means are held together (Salimans et al., arXiv:1606.03498).
+    """
+
+    role = "generator"
+
+    def __init__(self, weight: NonNegative = 10.0) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, scene: Scene) -> Tensor:
+        if not (fakes := scene.verdict("fake").features):
+            raise UserError("feature_matching needs a discriminator that returns (logits, features).")
+        with torch.no_grad():
+            reals = scene.judge(scene.reals, augmentation="fake").features
+        differences = [widen(fake) - real for fake, real in zip(fakes, reals, strict=True)]
+        if scene.batch.condition is None:
+            differences = [scene.batch.mean(each) for each in differences]
+        return self.weight * torch.stack([each.abs().mean() for each in differences]).mean()
 
 
 class LeCam(nn.Module):
@@ -119,5 +156,12 @@ class LeCam(nn.Module):
 
 REGULARIZERS: Registry[nn.Module] = Registry(
     "regulariser",
-    {"gradient_penalty": GradientPenalty, "r1": R1, "r2": R2, "path_length": PathLength, "lecam": LeCam},
+    {
+        "gradient_penalty": GradientPenalty,
+        "r1": R1,
+        "r2": R2,
+        "path_length": PathLength,
+        "lecam": LeCam,
+        "feature_matching": FeatureMatching,
+    },
 )

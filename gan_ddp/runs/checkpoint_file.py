@@ -12,7 +12,7 @@ import torch
 
 from gan_ddp.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARTIAL_SUFFIX = ".partial"
 
 

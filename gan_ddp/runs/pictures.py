@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
@@ -16,6 +17,17 @@ def make_grid(images: Tensor, columns: int | None = None) -> Tensor:
     columns = columns or math.ceil(math.sqrt(len(images)))
     cells = F.pad(to_uint8(images.detach().float()).cpu(), (1, 1, 1, 1, 0, 0, 0, -len(images) % columns))
     return cells.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+
+
+def are_pictures(samples: Tensor) -> bool:
+    return samples.ndim == 4 and samples.shape[1] in (1, 3)
+
+
+def side_by_side(panels: list[Tensor]) -> Tensor:
+    """Each sample's panels in turn, with the size and the channels of the largest."""
+    channels, *size = (max(panel.shape[axis] for panel in panels) for axis in (1, 2, 3))
+    alike = [F.interpolate(panel.float(), size).expand(-1, channels, -1, -1) for panel in panels]
+    return torch.stack(alike, 1).flatten(0, 1)
 
 
 def save_png(picture: Tensor, path: Path) -> None:

@@ -12,16 +12,17 @@ from gan_ddp.errors import UserError
 _FIXED = (
     "run.seed",
     "model.*",
+    "task.name",
     "loss.name",
     *(f"data.{key}" for key in ("resolution", "channels", "conditional", "fit")),
     *(f"optim.*.{key}" for key in ("name", "amsgrad", "centered", "momentum")),
 )
 
 
-def check_changes(checkpoint: dict[str, Any], config: dict[str, Any], data: dict[str, Any], folder: Path) -> list[str]:
+def check_changes(checkpoint: dict[str, Any], header: dict[str, Any], folder: Path) -> list[str]:
     """Refuse a change that would spoil the run, and describe the harmless ones."""
     # Through the schema, so that keys which are newer than the checkpoint have their defaults.
-    before, now = flatten(to_plain(Config.model_validate(checkpoint["config"]))), flatten(config)
+    before, now = flatten(to_plain(Config.model_validate(checkpoint["config"]))), flatten(header["config"])
     changes = {
         key: f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
         for key in sorted(before.keys() | now.keys())
@@ -30,8 +31,12 @@ def check_changes(checkpoint: dict[str, Any], config: dict[str, Any], data: dict
     spoiling = [change for key, change in changes.items() if any(fnmatchcase(key, fixed) for fixed in _FIXED)]
     if "run.init_from" in changes and now["run.init_from"] is not None:
         spoiling.append(changes["run.init_from"])
+    for part in ("generator", "discriminator", "task"):
+        was, is_now = (each.get("supplied", {}).get(part) for each in (checkpoint, header))
+        if bool(was) != bool(is_now):
+            spoiling.append(f"the {part} was {f'passed to gan_ddp.train as a {was}' if was else 'configured'}")
     same_preparation = not changes.keys() & {"data.resolution", "data.channels", "data.fit"}
-    if same_preparation and checkpoint["data"]["fingerprint"] != data["fingerprint"]:
+    if same_preparation and checkpoint["data"]["fingerprint"] != header["data"]["fingerprint"]:
         spoiling.append(changes.get("data.source", f"data.source: the contents of {now['data.source']} have changed"))
     if spoiling:
         raise UserError(

@@ -25,10 +25,14 @@ class Description(BaseModel):
     is_images: bool
     fit: Literal["crop", "pad"]
     step: int
+    task: dict[str, Any] = {"name": "generate"}  # Its section of the configuration.
+    input_shape: tuple[int, ...] | None = None
+    supplied: str | None = None  # The class of a generator that was passed as an object, and so cannot be built.
 
     @classmethod
     def of_checkpoint(cls, checkpoint: dict[str, Any]) -> "Description":
         model, wanted, found = checkpoint["config"]["model"], checkpoint["config"]["data"], checkpoint["data"]
+        own = checkpoint.get("supplied", {})
         return cls(
             name=model["name"],
             args=model["args"],
@@ -39,10 +43,18 @@ class Description(BaseModel):
             is_images=found["is_images"],
             fit=wanted["fit"],
             step=checkpoint["step"],
+            task={"name": own["task"]} if "task" in own else checkpoint["config"].get("task", {"name": "generate"}),
+            input_shape=found.get("input_shape"),
+            supplied=own.get("generator"),
         )
 
     def build(self, trust_code: bool, num_classes: int | None = None) -> tuple[nn.Module, nn.Module]:
         """G and D with fresh weights. This is the one place where a stored import path is followed."""
+        if self.supplied:
+            raise UserError(
+                f"This model's generator, a {self.supplied}, was passed to gan_ddp.train, so only your code can build "
+                "it. Load its weights in Python: gan_ddp.load_generator(MODEL, generator=G)."
+            )
         if is_import_path(self.name) and not trust_code:
             raise UserError(
                 f"This model is built by '{self.name}', and importing that runs its code. If you trust the file, "

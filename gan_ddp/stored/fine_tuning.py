@@ -80,6 +80,8 @@ def _load_what_fits(
 def _find_class_axes(description: Description, trust_code: bool) -> dict[str, dict[str, _ClassAxis]]:
     """Build the old nets with two classes and with three, and see what grows. That works for any architecture."""
     found: dict[str, dict[str, _ClassAxis]] = {"generator": {}, "discriminator": {}}
+    if description.supplied:
+        return found
     for role, two, three in zip(found, description.build(trust_code, 2), description.build(trust_code, 3), strict=True):
         larger = three.state_dict()
         for name, tensor in two.state_dict().items():

@@ -34,31 +34,42 @@ class Model:
 
     @property
     def latent_dim(self) -> int:
-        return self.generator.latent_dim  # type: ignore[return-value]
+        if not (length := self.description.task.get("latent_dim") or getattr(self.generator, "latent_dim", None)):
+            raise UserError(f"This model's task is {self.description.task['name']}: it takes an input, and not a seed.")
+        return length
 
 
-def load_generator(model: str | os.PathLike[str], *, trust_code: bool = False) -> nn.Module:
+def load_generator(
+    model: str | os.PathLike[str], *, trust_code: bool = False, generator: nn.Module | None = None
+) -> nn.Module:
     """The averaged generator of a run folder, checkpoint, exported `.safetensors` or pretrained name.
 
     It is in eval mode and on the CPU, and its `class_names` list the labels in order. Loading runs no code from the
-    file: a model that is built by an import path needs `trust_code=True`.
+    file: a model that is built by an import path needs `trust_code=True`. If you pass a `generator`, the
+    weights are loaded into it, and it stays on its device.
     """
-    return load_model(model, trust_code).generator
+    if generator is None:
+        return load_model(model, trust_code).generator
+    return _with_weights(generator, read_model(model), model)
 
 
 def load_model(model: str | os.PathLike[str], trust_code: bool = False, device: torch.device | str = "cpu") -> Model:
     stored = read_model(model)
-    generator, _ = stored.description.build(trust_code)
+    generator = _with_weights(stored.description.build(trust_code)[0], stored, model)
+    return Model(generator.to(device).requires_grad_(False), stored.description, torch.device(device))
+
+
+def _with_weights(generator: nn.Module, stored: StoredModel, model: object) -> nn.Module:
     try:
         generator.load_state_dict(stored.generator)
     except RuntimeError as error:
         raise UserError(
-            f"The weights in {model} do not fit '{stored.description.name}' as its code is now. Go back to the code "
-            f"that trained it. {' '.join(str(error).split())[:300]}"
+            f"The weights in {model} do not fit '{stored.description.supplied or stored.description.name}' as its "
+            f"code is now. Go back to the code that trained it. {' '.join(str(error).split())[:300]}"
         ) from error
     if not hasattr(generator, "class_names"):
         generator.class_names = stored.description.class_names  # type: ignore[assignment]
-    return Model(generator.to(device).eval().requires_grad_(False), stored.description, torch.device(device))
+    return generator.eval()
 
 
 def choose_device(wanted: str) -> torch.device:

@@ -1,18 +1,16 @@
 """AdaScale (Johnson et al., arXiv:2007.05105): a large batch takes longer steps, as far as its lower noise allows."""
 
-from collections.abc import Iterator
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from gan_ddp.config.schema import Config
+from gan_ddp.contracts import ROLES, Role
 from gan_ddp.errors import UserError
-from gan_ddp.objectives.batch import Role
-from gan_ddp.strategies.base import ROLES, Plan
+from gan_ddp.strategies.base import StrategySetup
 from gan_ddp.strategies.ddp import DDPStrategy
-from gan_ddp.strategies.tensors import trained_parameters
+from gan_ddp.torch_internals import zero_each_
 
 
 class Gain:
@@ -36,34 +34,35 @@ class AdaScaleStrategy(DDPStrategy):
 
     statistic_names: ClassVar[set[str]] = {"adascale/gain_d", "adascale/gain_g"}
 
-    def check(self, config: Config, micro_batches: int) -> None:
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._hooks: list[RemovableHandle] = []
+
+    def check(self, run_name: str, micro_batches: int) -> None:
+        self._micro_batches = micro_batches
         if self.group.size * micro_batches < 2:
             raise UserError(
                 "strategy.adascale compares gradients, so it needs two or more: "
                 "use more ranks, or a train.micro_batch_size below train.batch_size."
             )
 
-    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, plan: Plan) -> None:
-        super().build_optimizers(generator, discriminator, plan)
+    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, setup: StrategySetup) -> None:
+        super().build_optimizers(generator, discriminator, setup)
         self._progress = 0.0  # In small-batch steps.
         self._gains: dict[str, Gain] = {}  # By phase, as a lazy penalty's gradient is not the loss's.
-        self._squares: dict[Role, list[Tensor]] = {role: [] for role in ROLES}
-        for role in ROLES:
-            for parameter in trained_parameters(self.nets[role]).values():
-                # A tensor's hook sees each micro-batch's gradient before it is accumulated or reduced.
-                parameter.register_hook(partial(self._note_square, role))
+        self._squares = {role: [self._tally(role, each) for each in self.weights[role].values()] for role in ROLES}
 
-    def steps(self, done: int) -> Iterator[int]:
-        self._progress = max(self._progress, done)  # The run may have begun without AdaScale.
-        for step in super().steps(done):
-            self._step_is_counted = False
-            yield step
+    def progress(self, done: int) -> float:
+        return max(self._progress, done)  # The run may have begun without AdaScale.
 
-    def scheduled_step(self, step: int) -> float:
-        return self._progress + 1
+    def begin_step(self, step: int, last: bool) -> int:
+        self._progress, self._step_is_counted = self.progress(step - 1), False
+        zero_each_(self._squares["generator"] + self._squares["discriminator"])  # Checks at launch leave some.
+        return step
 
-    def finished(self, done: int) -> bool:
-        return max(self._progress, done) >= self.plan.steps
+    def close(self, failed: bool) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def state_dict(self) -> dict[str, Any]:
         gains = {phase: [gain.variance, gain.square] for phase, gain in self._gains.items()}
@@ -74,13 +73,21 @@ class AdaScaleStrategy(DDPStrategy):
         saved = state.get("adascale", {"progress": 0.0, "gains": {}})
         self._progress, self._gains = saved["progress"], {key: Gain(*pair) for key, pair in saved["gains"].items()}
 
-    def _note_square(self, role: Role, gradient: Tensor) -> None:
-        self._squares[role].append((gradient / self.loss_scales[role].factor).square().sum())
+    def _tally(self, role: Role, weight: Tensor) -> Tensor:
+        """The sum of the weight's squared gradients. A hook sees each micro-batch's before it is added or reduced."""
+        squares, factor = weight.new_zeros(()), self.loss_scales[role].factor
 
-    def _before_step(self, phase: str, role: Role, norm: Tensor, micro_batches: int) -> dict[str, Tensor]:
+        def note(gradient: Tensor) -> None:
+            squares.add_((gradient.detach() / factor).square().sum())
+
+        self._hooks.append(weight.register_hook(note))
+        return squares
+
+    def _before_step(self, phase: str, role: Role, norm: Tensor) -> dict[str, Tensor]:
         # Each micro-batch's loss was divided by their number, and so its squared gradient by that squared.
+        micro_batches = self._micro_batches
         mean_of_squares = self.group.mean(torch.stack(self._squares[role]).sum() * micro_batches)
-        self._squares[role].clear()
+        zero_each_(self._squares[role])
         gain = 1.0
         if (mean_of_squares + norm).isfinite():
             scale = self.group.size * micro_batches

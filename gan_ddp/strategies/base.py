@@ -1,24 +1,32 @@
 """What the loop asks of a strategy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.config.schema import Config
+from gan_ddp.contracts import ROLES, Role
 from gan_ddp.distributed.group import Group
-from gan_ddp.objectives.batch import Result, Role
+from gan_ddp.objectives.batch import Result
 from gan_ddp.strategies.loss_scale import LossScale
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.stepping import GuardedOptimizer
-from gan_ddp.strategies.tensors import take_gradients
+from gan_ddp.strategies.tensors import trained_parameters
 
 # Computes one micro-batch's loss, weighted so that a rank's losses add up to its mean loss.
 Closure = Callable[[], Result]
-ROLES: tuple[Role, Role] = ("generator", "discriminator")
+
+
+class Gradients(NamedTuple):
+    """One rank's gradients for an update: summed over its micro-batches, and still under the loss scale."""
+
+    by_name: dict[str, Tensor]  # Zero for those that are `unused`.
+    statistics: dict[str, Tensor]
+    unused: Collection[str] = ()
+    flat: Tensor | None = None  # The vector that they are views of, in a replayed update.
 
 
 class Outcome(NamedTuple):
@@ -27,17 +35,16 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The run, as far as a strategy needs to know it."""
-
-    steps: int
+class StrategySetup:
     optimizers: dict[Role, OptimizerFactory]
-    options: Callable[[Role, float], dict[str, Any]]  # An optimizer's scheduled options at a step.
-    scale_loss: bool
-    objective: nn.Module
-    stop_requested: Callable[[], bool]
-    name: str  # Tells this run from others.
-    identity: str  # Equal in processes that may train together.
+    scale_loss: bool = False
+    objective_weights: dict[Role, dict[str, Tensor]] = field(default_factory=dict)  # They train with that net.
+    objective_buffers: dict[str, Tensor] = field(default_factory=dict)
+    stop_requested: Callable[[], bool] = bool
+    identity: str = ""  # Equal in processes that may train together.
+
+
+Plan = StrategySetup
 
 
 class Strategy(ABC):
@@ -54,37 +61,53 @@ class Strategy(ABC):
         self.nets: dict[Role, nn.Module] = {}
         self.optimizers: dict[Role, GuardedOptimizer] = {}
 
-    def check(self, config: Config, micro_batches: int) -> None:  # noqa: B027
-        """Refuse a configuration that this strategy cannot train."""
+    def check(self, run_name: str, micro_batches: int) -> None:  # noqa: B027
+        """Refuse a run that this strategy cannot train."""
 
     def wrap(self, net: nn.Module, has_unused_parameters: bool) -> nn.Module:
         """The net as the operations should call it. All ranks leave with the leader's weights."""
         self.group.broadcast_([*net.parameters(), *net.buffers()])
         return net
 
-    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, plan: Plan) -> None:
-        self.nets, self.plan = {"generator": generator, "discriminator": discriminator}, plan
-        self.loss_scales = {role: LossScale(plan.scale_loss, self.group.device) for role in ROLES}
-        self.options = {role: plan.options(role, 1) for role in ROLES}
+    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, setup: StrategySetup) -> None:
+        self.nets, self.setup = {"generator": generator, "discriminator": discriminator}, setup
+        self.beside_nets = {
+            role: {f"objective.{name}": each for name, each in setup.objective_weights.get(role, {}).items()}
+            for role in ROLES
+        }
+        self.weights = {role: trained_parameters(self.nets[role]) | self.beside_nets[role] for role in ROLES}
+        self.loss_scales = {role: LossScale(setup.scale_loss, self.group.device) for role in ROLES}
         self.optimizers = {role: self._build_optimizer(role) for role in ROLES if self._holds_optimizers()}
 
-    def steps(self, done: int) -> Iterator[int]:
-        """The numbers of the steps that this process runs. Each one's learning rates are set before it is yielded."""
-        while not self.finished(done):
-            done += 1
-            self._schedule(self.scheduled_step(done))
-            yield done
+    def set_options(self, options: dict[Role, dict[str, Any]]) -> None:
+        """The optimizers' scheduled options for the coming step."""
+        self.options = options
+        for role, optimizer in self.optimizers.items():
+            optimizer.set_options(options[role])
 
-    def scheduled_step(self, step: int) -> float:
-        """Where the step that is running stands in the schedule."""
+    def progress(self, done: int) -> float:
+        """How many of the schedule's steps `done` steps are worth."""
+        return done
+
+    def begin_step(self, step: int, last: bool) -> int | None:
+        """The number under which this process runs its next step, or None if there is to be none."""
         return step
 
-    def finished(self, done: int) -> bool:
-        return done >= self.plan.steps
-
-    @abstractmethod
     def update(self, phase: str, role: Role, closures: Sequence[Closure]) -> Outcome:
         """Update one net from the closures of all workers."""
+        statistics: dict[str, Tensor] = {}
+        self._clear_gradients(role)
+        for closure in closures:
+            loss, own = closure()
+            self.loss_scales[role].scale(loss).backward()
+            add_statistics(statistics, own)
+        gradients = {name: gradient_or_zeros(weight) for name, weight in self.weights[role].items()}
+        self._clear_gradients(role)
+        return self.apply(phase, role, Gradients(gradients, statistics))
+
+    @abstractmethod
+    def apply(self, phase: str, role: Role, gradients: Gradients) -> Outcome:
+        """Update one net from gradients that each worker has already computed."""
 
     def state_dict(self) -> dict[str, Any]:
         """The same form under every strategy. All ranks of the group call it, and the leader's is whole."""
@@ -108,28 +131,20 @@ class Strategy(ABC):
         return True
 
     def _build_optimizer(self, role: Role) -> GuardedOptimizer:
-        return GuardedOptimizer(self.nets[role], self.plan.optimizers[role])
+        return GuardedOptimizer(self.weights[role], self.setup.optimizers[role])
 
-    def _schedule(self, step: float) -> None:
-        self.options = {role: self.plan.options(role, step) for role in ROLES}
-        for role, optimizer in self.optimizers.items():
-            optimizer.set_options(self.options[role])
+    def _clear_gradients(self, role: Role) -> None:
+        for weight in self.weights[role].values():
+            weight.grad = None
 
-    def _backward(self, role: Role, closure: Closure, totals: dict[str, Tensor]) -> None:
-        """Add one micro-batch's gradient to `.grad`, and its statistics to `totals`."""
-        loss, statistics = closure()
-        with torch.profiler.record_function("backward"):
-            self.loss_scales[role].scale(loss).backward()
-        for name, value in statistics.items():
-            totals[name] = totals[name] + value if name in totals else value
 
-    def _local_gradients(self, role: Role, closures: Sequence[Closure], totals: dict[str, Tensor]) -> dict[str, Tensor]:
-        """This worker's own accumulated gradient, to be sent to a server."""
-        for closure in closures:
-            self._backward(role, closure, totals)
-        gradients = take_gradients(self.nets[role])
-        self.loss_scales[role].unscale_(list(gradients.values()))
-        return gradients
+def add_statistics(totals: dict[str, Tensor], statistics: dict[str, Tensor]) -> None:
+    for name, value in statistics.items():
+        totals[name] = totals[name] + value if name in totals else value
+
+
+def gradient_or_zeros(weight: Tensor) -> Tensor:
+    return torch.zeros_like(weight) if weight.grad is None else weight.grad
 
 
 def norm_key(role: Role) -> str:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gan_ddp.torch_internals import divide_each_
+
 _FIRST_SCALE = 2.0**14
 _GOOD_UPDATES_BEFORE_GROWTH = 2000
 
@@ -23,15 +25,14 @@ class LossScale:
 
     def unscale_(self, gradients: Sequence[Tensor]) -> None:
         if self.enabled:
-            torch._foreach_div_(list(gradients), self.factor)
+            divide_each_(gradients, self.factor)
 
     def update(self, finite: Tensor) -> None:
         """Halve the scale after an overflow, and double it after a long time without one."""
         if self.enabled:
-            self._good_updates = (self._good_updates + 1) * finite
-            grow = self._good_updates >= _GOOD_UPDATES_BEFORE_GROWTH
-            self.factor = torch.where(finite, torch.where(grow, self.factor * 2, self.factor), self.factor / 2)
-            self._good_updates = self._good_updates * ~grow
+            grow = self._good_updates.add_(1).mul_(finite) >= _GOOD_UPDATES_BEFORE_GROWTH
+            self.factor.mul_(torch.where(finite, grow + 1, 0.5))  # In place, as a replayed update reads it.
+            self._good_updates.masked_fill_(grow, 0)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"factor": self.factor, "good_updates": self._good_updates} if self.enabled else {}

@@ -4,7 +4,6 @@ The server runs the same loop as the workers, on an empty share of the batch.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,14 +13,13 @@ from gan_ddp import console
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.batch import Role
-from gan_ddp.strategies.base import Closure, Outcome, Strategy, norm_key
+from gan_ddp.strategies.base import Gradients, Outcome, Strategy, norm_key
 from gan_ddp.strategies.tensors import (
     gradient_norm,
     laid_out_like,
     overwrite,
     pack,
     stored_buffers,
-    trained_parameters,
     unpack,
 )
 
@@ -36,23 +34,23 @@ class SynchronousServer(Strategy):
         super().__init__(world)
         self.workers, self.worker_count = world.subgroup(list(range(1, world.size))), world.size - 1
 
-    def update(self, phase: str, role: Role, closures: Sequence[Closure]) -> Outcome:
-        statistics: dict[str, Tensor] = {}
-        gradients = list(self._local_gradients(role, closures, statistics).values())
-        norms = gradients[0].new_zeros(self.group.size)
-        norms[self.group.rank] = gradient_norm(gradients)
+    def apply(self, phase: str, role: Role, gradients: Gradients) -> Outcome:
+        statistics, own = dict(gradients.statistics), list(gradients.by_name.values())
+        self.loss_scales[role].unscale_(own)
+        norms = own[0].new_zeros(self.group.size)
+        norms[self.group.rank] = gradient_norm(own)
         finite = self.group.sum_(norms).isfinite().all()
         self.loss_scales[role].update(finite)
         if not finite:
             culprits = ", ".join(str(rank) for rank, norm in enumerate(norms) if not norm.isfinite())
             console.warn(f"Rejected a non-finite {role} gradient from worker {culprits}; the update is skipped.")
         elif self.group.is_leader:
-            statistics[norm_key(role)] = self._serve(role, gradients)
+            statistics[norm_key(role)] = self._serve(role, own)
             for rank in range(1, self.group.size):
                 statistics[f"worker/{rank}/{norm_key(role)}"] = norms[rank]
                 statistics[f"worker/{rank}/staleness"] = norms.new_zeros(())  # Nobody runs ahead here.
         else:
-            self._submit(role, gradients)
+            self._submit(role, own)
         return Outcome(statistics, finite)
 
     @abstractmethod
@@ -67,7 +65,7 @@ class SynchronousServer(Strategy):
         return self.group.is_leader
 
     def _weights(self, role: Role) -> list[Tensor]:
-        return list(trained_parameters(self.nets[role]).values())
+        return list(self.weights[role].values())
 
     def _buffers(self, role: Role) -> list[Tensor]:
         return list(stored_buffers(self.nets[role]).values())

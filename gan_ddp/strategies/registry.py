@@ -1,6 +1,6 @@
 """Strategies by name. Their functions' parameters are the keys beside `strategy.name`.
 
-Redis and RPC are imported only when chosen.
+Redis and RPC are imported only when chosen. `shared_memory` is a released key that has no effect.
 """
 
 from typing import Literal
@@ -23,13 +23,13 @@ def _ddp(
     shared_memory: bool = True,
     adascale: bool = False,
 ) -> Strategy:
-    return (AdaScaleStrategy if adascale else DDPStrategy)(world, bucket_megabytes, compress_gradients, shared_memory)
+    return (AdaScaleStrategy if adascale else DDPStrategy)(world, bucket_megabytes, compress_gradients)
 
 
 def _zero(
     world: Group, bucket_megabytes: Positive = 8, compress_gradients: bool = False, shared_memory: bool = True
 ) -> Strategy:
-    return ZeroStrategy(world, bucket_megabytes, compress_gradients, shared_memory)
+    return ZeroStrategy(world, bucket_megabytes, compress_gradients)
 
 
 def _rpc(world: Group) -> Strategy:

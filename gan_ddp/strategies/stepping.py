@@ -3,17 +3,17 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 
 from gan_ddp.strategies.optimizers import OptimizerFactory
-from gan_ddp.strategies.tensors import laid_out_like, trained_parameters
+from gan_ddp.strategies.tensors import laid_out_like
 
 
 class GuardedOptimizer:
     """One net's optimizer. Its state is stored by parameter name, so that any strategy can resume it."""
 
-    def __init__(self, net: nn.Module, factory: OptimizerFactory) -> None:
-        self.parameters = trained_parameters(net)
+    def __init__(self, parameters: dict[str, Tensor], factory: OptimizerFactory) -> None:
+        self.parameters = parameters
         self.optimizer = factory(list(self.parameters.values()))
 
     @property

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.objectives.scene import unwrap
+from gan_ddp.objectives.wrapped import unwrap
+from gan_ddp.torch_internals import norm_of_each
 
 
 def trained_parameters(net: nn.Module) -> dict[str, Tensor]:
@@ -18,22 +19,23 @@ def stored_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in unwrap(module).named_buffers() if name in stored}
 
 
-def take_gradients(net: nn.Module) -> dict[str, Tensor]:
-    """Remove a net's gradients and return them, with zeros for parameters that have none."""
-    gradients = {}
-    for name, parameter in trained_parameters(net).items():
-        gradients[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        parameter.grad = None
-    return gradients
-
-
 def gradient_norm(gradients: Iterable[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(gradients))))
+    return torch.linalg.vector_norm(torch.stack(list(norm_of_each(list(gradients)))))
 
 
 def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
     """Fused optimizers walk a parameter, its gradient and its state in memory order, so their strides must agree."""
     return torch.empty_like(parameter).copy_(value)
+
+
+def flat_like(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """One vector of zeros, and a view of it laid out like each tensor. One call on it does the work of many."""
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = tensors[0].new_zeros(sum(sizes))
+    layouts = [torch.empty_like(tensor, device="meta") for tensor in tensors]
+    return flat, [
+        piece.as_strided(like.shape, like.stride()) for piece, like in zip(flat.split(sizes), layouts, strict=True)
+    ]
 
 
 def overwrite(targets: Iterable[Tensor], values: Iterable[Tensor]) -> None:

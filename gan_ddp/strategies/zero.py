@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, cast
 
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 
 from gan_ddp.distributed.group import Group
 from gan_ddp.objectives.batch import Role
@@ -14,11 +14,11 @@ from gan_ddp.strategies.stepping import GuardedOptimizer
 
 
 class _ShardedOptimizer(GuardedOptimizer):
-    def __init__(self, net: nn.Module, factory: OptimizerFactory, group: Group) -> None:
+    def __init__(self, parameters: dict[str, Tensor], factory: OptimizerFactory, group: Group) -> None:
         from torch.distributed.optim import ZeroRedundancyOptimizer  # Its package imports RPC.
 
         sharded = partial(ZeroRedundancyOptimizer, optimizer_class=cast(Any, factory), process_group=group.tensors)
-        super().__init__(net, sharded)
+        super().__init__(parameters, sharded)
         self._group = group
 
     @property
@@ -32,4 +32,4 @@ class _ShardedOptimizer(GuardedOptimizer):
 
 class ZeroStrategy(DDPStrategy):
     def _build_optimizer(self, role: Role) -> GuardedOptimizer:
-        return _ShardedOptimizer(self.nets[role], self.plan.optimizers[role], self.group)
+        return _ShardedOptimizer(self.weights[role], self.setup.optimizers[role], self.group)

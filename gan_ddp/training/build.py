@@ -1,42 +1,60 @@
 """From a configuration to objects. `prepare` checks everything and changes nothing; `assemble` makes the trainer."""
 
 import hashlib
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import to_plain
+from gan_ddp.contracts import ROLES, Role
 from gan_ddp.data import Batches, TrainingSet, open_data
-from gan_ddp.distributed.batch_norm import synchronise_batch_norms
+from gan_ddp.distributed.batch_norm import synchronised_batch_norms
 from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.distributed.group import Group
-from gan_ddp.errors import UserError
-from gan_ddp.evaluation.sampling import labels_like, spread_indices
+from gan_ddp.evaluation.sampling import Probe
 from gan_ddp.models.registry import MODELS, get_model
-from gan_ddp.objectives.batch import Role
 from gan_ddp.objectives.objective import Objective
+from gan_ddp.objectives.task import Task
 from gan_ddp.stored.fine_tuning import freeze_first_layers
-from gan_ddp.strategies.base import ROLES, Plan, Strategy
+from gan_ddp.strategies.base import Strategy, StrategySetup
 from gan_ddp.strategies.optimizers import OptimizerFactory, optimizer_factory
-from gan_ddp.training.ema import CALIBRATION_SAMPLES, AveragedGenerator
-from gan_ddp.training.feed import Feed, Share
+from gan_ddp.tasks import build_task
+from gan_ddp.training.ema import AveragedGenerator, copy_of
+from gan_ddp.training.feed import Feed, Shard
 from gan_ddp.training.guards import SkipGuard
-from gan_ddp.training.machine import Precision
-from gan_ddp.training.phases import plan_phases
-from gan_ddp.training.preflight import Findings, check_combination, try_out
+from gan_ddp.training.machine import Precision, contiguous_inputs
+from gan_ddp.training.preflight import Findings, check_combination, check_nets, try_out
 from gan_ddp.training.schedules import Schedule
-from gan_ddp.training.signals import StopRequest
 from gan_ddp.training.statistics import Statistics
-from gan_ddp.training.trainer import Trainer
+from gan_ddp.training.trainer import Trainer, plan_phases
 
 
 @dataclass(frozen=True)
-class Parts:
-    config: Config  # With what the data decides filled in.
+class Supplied:
+    """Objects that a caller passes in place of what the configuration would build."""
+
+    generator: nn.Module | None = None
+    discriminator: nn.Module | None = None
+    data: Any = None
+    task: Task | None = None
+
+    def class_names(self) -> dict[str, str]:
+        objects = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: type(value).__name__ for name, value in objects.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Components:
     data: TrainingSet
-    share: Share
+    num_classes: int
+    shard: Shard
     precision: Precision
     nets: dict[Role, nn.Module]  # Bare.
     spare_generator: nn.Module
@@ -45,117 +63,122 @@ class Parts:
     schedule: Schedule
     findings: Findings
 
-    @property
-    def num_classes(self) -> int:
-        return _num_classes(self.config, self.data)
+
+Parts = Components
+NOTHING_SUPPLIED = Supplied()
 
 
-def assemble(parts: Parts, strategy: Strategy, stop: StopRequest) -> Trainer:
-    config, share, precision, device = parts.config, parts.share, parts.precision, parts.precision.device
+def assemble(
+    config: Config, parts: Components, strategy: Strategy, cleanup: ExitStack, stop: Callable[[], bool] = bool
+) -> Trainer:
+    """Leaving `cleanup` gives the nets back as they came."""
+    train, shard, precision, workers = config.train, parts.shard, parts.precision, strategy.workers
     for net in parts.nets.values():
-        if config.train.sync_batchnorm and strategy.workers and strategy.workers.size > 1:
-            synchronise_batch_norms(net, strategy.workers)
-        if config.train.compile:
-            net.compile()
+        if train.sync_batchnorm and workers and workers.size > 1:
+            cleanup.enter_context(synchronised_batch_norms(net, workers))
+    if not train.channels_last:
+        for net in (*parts.nets.values(), parts.spare_generator):
+            cleanup.enter_context(contiguous_inputs(net))
 
     # Each net gets its own DDP wrapper. The optimizers and the two operations are built on the wrapped nets.
     unused = parts.findings.has_unused_parameters
     generator = strategy.wrap(parts.nets["generator"], "generator" in unused)
     discriminator = strategy.wrap(parts.nets["discriminator"], "discriminator" in unused)
-    strategy.build_optimizers(generator, discriminator, _plan(parts, stop))
-    phases = plan_phases(generator, discriminator, parts.objective, config.train.d_steps, config.train.reuse_fakes)
+    strategy.group.broadcast_(parts.objective.state().values())
+    strategy.build_optimizers(generator, discriminator, _setup(config, parts, stop))
+    phases = plan_phases(generator, discriminator, parts.objective, train.d_steps, train.reuse_fakes)
 
-    batches = Batches(
-        parts.data, config.run.seed, share.batch_size, share.rows, config.data.flip, device, precision.dtype
+    seed, device, task = config.run.seed, precision.device, parts.objective.task
+    batches = Batches(parts.data, seed, shard.batch_size, shard.rows, config.data.flip, device, precision.dtype)
+    cleanup.callback(batches.close)
+    ready = partial(task.prepare, parts.nets["generator"])
+    feed = Feed(batches, shard, train.d_steps, seed, ready, bool(parts.num_classes), workers or Group(device=device))
+    exercise = Probe(task, parts.data, device).exercise(bool(parts.num_classes))
+    ema = AveragedGenerator(
+        generator, shard.batch_size, **dict(config.ema), exercise=exercise, spare=parts.spare_generator
     )
-    latent_dim = getattr(parts.spare_generator, "latent_dim")  # noqa: B009
-    feed = Feed(batches, share, config.train.d_steps, config.run.seed, latent_dim, config.data.conditional)
-    labels = _typical_labels(parts.data).to(device) if config.data.conditional else None
-    ema = AveragedGenerator(parts.nets["generator"], parts.spare_generator, config.ema, share.batch_size, labels)
-    guard = SkipGuard([generator, discriminator, parts.objective], config.train.max_skipped_steps)
-    statistics = Statistics(device)
-    return Trainer(
-        phases, strategy, feed, parts.objective, parts.schedule, ema, guard, statistics, precision, config.run.seed
-    )
+    guard = SkipGuard(parts.nets.values(), parts.objective, train.max_skipped_steps)
+    steps = train.steps if strategy.keeps_records else math.inf  # A worker goes on until its server says stop.
+    return Trainer(phases, strategy, feed, parts.objective, parts.schedule, ema, guard, Statistics(), precision, steps)
 
 
-def prepare(config: Config, strategy: Strategy, world: Group) -> Parts:
+def prepare(
+    config: Config, strategy: Strategy, world: Group, supplied: Supplied = NOTHING_SUPPLIED
+) -> tuple[Config, Components]:
+    """The configuration comes back with what the data and the nets decide filled in."""
     # The quick checks come first, as reading the data can take long.
-    share = Share.of_worker(config.train, strategy.workers.rank if strategy.workers else None, strategy.worker_count)
-    strategy.check(config, len(share.micro_rows))
+    shard = Shard.of_worker(config.train, strategy.workers.rank if strategy.workers else None, strategy.worker_count)
+    strategy.check(config.run.dir, len(shard.micro_rows))
     precision = Precision.choose(config.train.precision, world)
     optimizers = {role: optimizer_factory(getattr(config.optim, role), f"optim.{role}", world.device) for role in ROLES}
-    objective = _objective(config, precision)
-    schedule = Schedule(config, objective)
-    MODELS.check(config.model.name, config.model.args, "model.args", ("resolution", "channels", "num_classes"))
+    own_nets = {role: net for role in ROLES if (net := getattr(supplied, role)) is not None}
+    check_nets(own_nets)
+    objective = _objective(config, supplied.task, precision)
+    schedule = Schedule(config.schedule, config.optim, config.train, objective)
+    if len(own_nets) < 2:
+        MODELS.check(config.model.name, config.model.args, "model.args", ("resolution", "channels", "num_classes"))
 
-    data = open_data(config.data, world)
+    data = open_data(config.data, world, supplied.data, pairs=not objective.task.from_noise)
+    num_classes = len(data.class_names) if config.data.conditional else 0
     if config.data.channels is None:
         channels = 1 if len(data.item_shape) == 3 and data.item_shape[0] == 1 else 3
         config = _changed(config, "data", channels=channels)
 
-    def trial(config: Config) -> tuple[nn.Module, Findings]:
-        spares = _nets(config, data, precision)
-        check_combination(config, *spares.values())
-        return spares["generator"], try_out(config, spares, _objective(config, precision), data, share, precision)
+    def trial() -> tuple[nn.Module, Findings]:
+        """On copies, as it moves buffers and whatever else a forward changes."""
+        spares = _nets(config, num_classes, precision, {role: copy_of(net) for role, net in own_nets.items()})
+        is_zoo = "discriminator" not in own_nets and not is_import_path(config.model.name)
+        check_combination(config.loss, spares["generator"], spares["discriminator"], is_zoo)
+        spare_objective = _objective(config, supplied.task and copy_of(supplied.task), precision)
+        samples = data.samples([index % len(data) for index in range(shard.trial_size)])
+        findings = try_out(spares, spare_objective, samples, bool(num_classes), precision, config.train.channels_last)
+        return spares["generator"], findings
 
-    try:
-        spare, findings = world.together(lambda: trial(config))
-    except UserError:
-        if not config.train.channels_last:
-            raise
-        # A net that calls `view` on images or feature maps works only in the ordinary layout.
+    spare, findings = world.together(trial)
+    if world.any(not findings.channels_last):
         config = _changed(config, "train", channels_last=False)
-        spare, findings = world.together(lambda: trial(config))
-    nets = _nets(config, data, precision)
-    return Parts(config, data, share, precision, nets, spare, objective, optimizers, schedule, findings)
+    nets = _nets(config, num_classes, precision, own_nets)
+    for net in (*nets.values(), spare):
+        precision.place(net, config.train.channels_last)
+    parts = Components(data, num_classes, shard, precision, nets, spare, objective, optimizers, schedule, findings)
+    return config, parts
 
 
 def _changed(config: Config, section: str, **values: object) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
 
 
-def _objective(config: Config, precision: Precision) -> Objective:
-    objective = Objective(config.loss, config.augment, config.data.resolution, config.train.batch_size)
+def _objective(config: Config, task: Task | None, precision: Precision) -> Objective:
+    reseed(derive_seed(config.run.seed, "objective"), precision.device)
+    task = build_task(config.task, task, resolution=config.data.resolution, batch_size=config.train.batch_size)
+    objective = Objective(config.loss, config.augment, config.data.resolution, config.train.batch_size, task)
     precision.place(objective)
     return objective
 
 
-def _nets(config: Config, data: TrainingSet, precision: Precision) -> dict[Role, nn.Module]:
+def _nets(config: Config, num_classes: int, precision: Precision, own: dict[Role, nn.Module]) -> dict[Role, nn.Module]:
     reseed(derive_seed(config.run.seed, "weights"), precision.device)
     assert config.data.channels is not None
-    shape = config.data.resolution, config.data.channels, _num_classes(config, data)
-    generator, discriminator = get_model(config.model.name, *shape, **config.model.args)
-    freeze_first_layers(discriminator, config.run.freeze_d_layers)
-    if not config.train.channels_last:
-        discriminator.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(), *inputs[1:]))
-    return {
-        "generator": precision.place(generator, config.train.channels_last).train(),
-        "discriminator": precision.place(discriminator, config.train.channels_last).train(),
-    }
+    shape = config.data.resolution, config.data.channels, num_classes
+    built = get_model(config.model.name, *shape, **config.model.args) if len(own) < 2 else ()
+    nets = dict(zip(ROLES, built, strict=False)) | own
+    freeze_first_layers(nets["discriminator"], config.run.freeze_d_layers)
+    return {role: nets[role].train() for role in ROLES}
 
 
-def _num_classes(config: Config, data: TrainingSet) -> int:
-    return len(data.class_names) if config.data.conditional else 0
-
-
-def _typical_labels(data: TrainingSet) -> Tensor:
-    some = spread_indices(len(data), CALIBRATION_SAMPLES).split(32)
-    labels = labels_like(torch.cat([data.fetch(indices.tolist())[1] for indices in some]), CALIBRATION_SAMPLES)
-    return labels[torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))]
-
-
-def _plan(parts: Parts, stop: StopRequest) -> Plan:
-    config, plain = parts.config, to_plain(parts.config)
-    shared = [plain["model"], plain["loss"], plain["augment"], config.run.seed, config.run.freeze_d_layers]
+def _setup(config: Config, parts: Components, stop: Callable[[], bool]) -> StrategySetup:
+    plain = to_plain(config)
+    shared = [
+        *(plain[key] for key in ("model", "task", "loss", "augment")),
+        config.run.seed,
+        config.run.freeze_d_layers,
+    ]
     shared += [config.train.batch_size, config.train.d_steps, parts.num_classes, parts.data.fingerprint]
-    return Plan(
-        steps=config.train.steps,
+    return StrategySetup(
         optimizers=parts.optimizers,
-        options=parts.schedule.options,
         scale_loss=parts.precision.name == "fp16",
-        objective=parts.objective,
-        stop_requested=stop.received,
-        name=config.run.dir,
+        objective_weights={role: parts.objective.weights(role) for role in ROLES},
+        objective_buffers=parts.objective.state(),
+        stop_requested=stop,
         identity=hashlib.sha256(repr([shared, parts.precision.dtype]).encode()).hexdigest(),
     )

@@ -1,95 +1,152 @@
-"""What goes into a checkpoint, and when. Rank 0 writes it, behind barriers."""
+"""The callback that saves: what goes into a checkpoint, and when. Rank 0 writes it, behind barriers."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+import io
+import pickle
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import Tensor
 
-from gan_ddp.config.stored import to_plain
+from gan_ddp import console
+from gan_ddp.contracts import Stateful
+from gan_ddp.errors import UserError
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.strategies.tensors import stored_buffers
-from gan_ddp.training.build import Parts
+from gan_ddp.training.callbacks import Run
 from gan_ddp.training.guards import check_replicas
-from gan_ddp.training.monitor import BestScore
-from gan_ddp.training.trainer import Trainer
+from gan_ddp.training.scoring import Scorer
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> Mapping[str, Any]: ...
+class _Tensors:
+    """Loading passes over those that are missing, as regularisers may come and go during a run."""
 
-    def load_state_dict(self, state: Any, /) -> Any: ...
-
-
-class _Buffers:
-    """A module's buffers. Loading passes over those it lacks, as regularisers may come and go during a run."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, find: Callable[[], dict[str, Tensor]]) -> None:
+        self._find = find
 
     def state_dict(self) -> dict[str, Tensor]:
-        return stored_buffers(self._module)
+        return self._find()
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self._module.load_state_dict(state, strict=False)
+        for name, tensor in self._find().items():
+            if name in state:
+                tensor.detach().copy_(state[name])
+
+
+class _Callbacks:
+    """The states of a user's callbacks, by class name."""
+
+    def __init__(self, callbacks: Sequence[Any]) -> None:
+        self._by_name: dict[str, Stateful] = {}
+        seen: Counter[str] = Counter()
+        for callback in (each for each in callbacks if isinstance(each, Stateful)):
+            seen[name := type(callback).__name__] += 1
+            self._by_name[f"{name} {seen[name]}"] = callback
+        self.state_dict(complain=_refuse)
+
+    def state_dict(self, complain: Callable[[str], None] = console.warn) -> dict[str, Any]:
+        """A state that would make the whole checkpoint unreadable is left out."""
+        states = {}
+        for name, callback in self._by_name.items():
+            state = callback.state_dict()
+            try:
+                torch.save(state, file := io.BytesIO())
+                states[name] = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
+            except (pickle.PickleError, TypeError, AttributeError):
+                complain(
+                    f"The state of the callback {type(callback).__name__} cannot be saved. "
+                    "Make it of tensors, Python numbers, strings, lists and dicts."
+                )
+        return states
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self._by_name.keys() & state.keys():
+            self._by_name[name].load_state_dict(state[name])
 
 
 class Checkpointer:
-    """Called on all ranks. Only the leader has a `writer`."""
+    """Only the leader has a `writer`. The `header` describes the run."""
 
-    def __init__(self, parts: Parts, trainer: Trainer, best: BestScore, writer: CheckpointWriter | None) -> None:
-        self._parts, self._trainer, self._best, self._writer = parts, trainer, best, writer
-        self._group = trainer.strategy.group
+    def __init__(
+        self,
+        run: Run,
+        every: int,
+        header: dict[str, Any],
+        scorer: Scorer | None,
+        callbacks: Sequence[Any],
+        writer: CheckpointWriter | None,
+    ) -> None:
+        self._every, self._header, self._scorer, self._writer = every, header, scorer, writer
         self._saved_step = 0
+        trainer = run.trainer
         self._shared: dict[str, Stateful] = {
-            "generator": parts.nets["generator"],
-            "discriminator": parts.nets["discriminator"],
+            "generator": run.generator,
+            "discriminator": run.discriminator,
             "generator_ema": trainer.ema,
-            "objective": _Buffers(parts.objective),
+            "objective": _Tensors(trainer.objective.state),
             "strategy": trainer.strategy,
-            "schedule": parts.schedule,
+            "schedule": trainer.schedule,
             "feed": trainer.feed,
-            "best": best,
+            "metrics": run,
+            **({"best": scorer} if scorer else {}),
         }
         # These differ between ranks: batch-norm statistics, and tallies that are not yet reduced.
         self._local: dict[str, Stateful] = {
-            "generator": _Buffers(parts.nets["generator"]),
-            "discriminator": _Buffers(parts.nets["discriminator"]),
-            "objective": _Buffers(parts.objective),
+            "generator": _Tensors(partial(stored_buffers, run.generator)),
+            "discriminator": _Tensors(partial(stored_buffers, run.discriminator)),
+            "objective": _Tensors(trainer.objective.state),
             "statistics": trainer.statistics,
+            "callbacks": run.group.together(lambda: _Callbacks(callbacks)),
         }
 
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        for name, part in self._shared.items():
-            part.load_state_dict(checkpoint[name])
-        if len(checkpoint["ranks"]) == self._group.size:
-            for name, part in self._local.items():
-                part.load_state_dict(checkpoint["ranks"][self._group.rank][name])
-        self._trainer.step = self._saved_step = checkpoint["step"]
+    def restore(self, run: Run, checkpoint: dict[str, Any]) -> None:
+        same_ranks = len(checkpoint["ranks"]) == run.world_size
+        own = checkpoint["ranks"][run.rank] if same_ranks else {"callbacks": checkpoint["ranks"][0].get("callbacks")}
+        for parts, states in [(self._shared, checkpoint), (self._local, own)]:
+            for name, part in parts.items():
+                try:
+                    if states.get(name) is not None:
+                        part.load_state_dict(states[name])
+                except RuntimeError as error:
+                    raise UserError(
+                        f"The {name} saved in {run.path} does not fit the one of this launch. Go back to the code that "
+                        f"began the run, or choose another run.dir. {' '.join(str(error).split())[:300]}"
+                    ) from error
+        run.trainer.step = self._saved_step = checkpoint["step"]
 
-    def after_step(self, step: int, last: bool) -> None:
-        due, is_best = step % self._parts.config.checkpoint.every == 0, self._best.step == step
+    def on_step(self, run: Run) -> None:
+        due = run.step % self._every == 0
+        if run.is_stopping:
+            self.on_end(run)
         # One skipped update is routine in fp16. After more, the weights may be the cause, and are not worth keeping.
-        if (due or is_best) and not last and (skipped := self._trainer.guard.check(step)) <= 1:
-            self._save(numbered=due, prune=not skipped)
+        elif (due or self._is_best(run.step)) and (skipped := run.trainer.guard.check(run.step)) <= 1:
+            self._save(run, numbered=due, prune=not skipped)
+        if self._writer and self._writer.has_failed:
+            run.stop()
 
-    def finish(self) -> None:
+    def on_end(self, run: Run) -> None:
         """Save the step at which the run ended, and wait until all is on disk."""
-        if self._trainer.step > self._saved_step:
-            self._save(numbered=True, prune=not self._trainer.guard.check(self._trainer.step))
-        self._group.on_leader(lambda: self._writer.wait() if self._writer else None)
+        if run.step > self._saved_step:
+            self._save(run, numbered=True, prune=not run.trainer.guard.check(run.step))
+        run.group.on_leader(lambda: self._writer.wait() if self._writer else None)
 
-    def _save(self, numbered: bool, prune: bool) -> None:
-        group, step = self._group, self._trainer.step
-        check_replicas({str(role): net for role, net in self._parts.nets.items()}, group)
-        group.on_leader(self._trainer.ema.calibrate)
+    def _is_best(self, step: int) -> bool:
+        return self._scorer is not None and self._scorer.best_step == step
+
+    def _save(self, run: Run, numbered: bool, prune: bool) -> None:
+        group, step = run.group, run.step
+        check_replicas({"generator": run.generator, "discriminator": run.discriminator}, group)
+        group.on_leader(run.trainer.ema.calibrate)
         state: dict[str, Any] = {name: part.state_dict() for name, part in self._shared.items()}
         state["ranks"] = group.gather(_snapshot({name: part.state_dict() for name, part in self._local.items()}))
 
         def hand_over() -> None:
             assert self._writer is not None
-            whole = {"step": step, "config": to_plain(self._parts.config), "data": describe_data(self._parts), **state}
-            self._writer.submit(_snapshot(whole), step, numbered, best=self._best.step == step, prune=prune)
+            whole = _snapshot({"step": step, **self._header, **state})
+            self._writer.submit(whole, step, numbered, best=self._is_best(step), prune=prune)
 
         group.barrier()
         group.on_leader(hand_over)  # All wait here until the leader has its own copy.
@@ -97,14 +154,8 @@ class Checkpointer:
             self._saved_step = step
 
 
-def describe_data(parts: Parts) -> dict[str, Any]:
-    data = parts.data
-    return {
-        "class_names": list(data.class_names),
-        "item_shape": list(data.item_shape),
-        "is_images": data.is_images,
-        "fingerprint": data.fingerprint,
-    }
+def _refuse(message: str) -> None:
+    raise UserError(message)
 
 
 def _snapshot(state: Any) -> Any:

@@ -1,19 +1,22 @@
-"""A rank's micro-batches for each phase: its share of the real samples, and latents to match."""
+"""A rank's part of each global batch, and its micro-batches."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from torch import Tensor
+
 from gan_ddp.config.schema import TrainConfig
-from gan_ddp.data import Batches
+from gan_ddp.data import Batches, Samples
 from gan_ddp.distributed.draws import Draws
+from gan_ddp.distributed.group import Group
 from gan_ddp.errors import LocalError, UserError
 from gan_ddp.objectives.batch import Batch
-from gan_ddp.training.phases import Phase
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """The rows of the global batch that one rank works on."""
 
     batch_size: int
@@ -21,7 +24,7 @@ class Share:
     micro_rows: list[slice]
 
     @classmethod
-    def of_worker(cls, config: TrainConfig, worker: int | None, workers: int) -> "Share":
+    def of_worker(cls, config: TrainConfig, worker: int | None, workers: int) -> "Shard":
         size, left_over = divmod(config.batch_size, workers)
         if left_over:
             fitting = " or ".join(str(each * workers) for each in (size, size + 1) if each)
@@ -39,52 +42,64 @@ class Share:
     def size(self) -> int:
         return self.rows.stop - self.rows.start
 
+    @property
+    def trial_size(self) -> int:
+        return min([2, *(rows.stop - rows.start for rows in self.micro_rows)])
 
+    def cut(self, samples: Samples, rows: slice) -> Samples:
+        """One micro-batch of this shard's samples."""
+        mine = slice(rows.start - self.rows.start, rows.stop - self.rows.start)
+        return Samples(
+            samples.items[mine], samples.labels[mine], None if samples.inputs is None else samples.inputs[mine]
+        )
+
+
+Share = Shard
+
+
+@dataclass
 class Feed:
-    def __init__(
-        self, batches: Batches, share: Share, d_steps: int, seed: int, latent_dim: int, conditional: bool
-    ) -> None:
-        self.share = share
-        self._batches, self._seed, self._latent_dim, self._conditional = batches, seed, latent_dim, conditional
-        self._images_per_step = share.batch_size * d_steps
-        self._position = self._step = 0
-        self._previous: list[Batch] = []
+    batches: Batches
+    shard: Shard
+    d_steps: int
+    seed: int
+    prepare: Callable[[Batch], Batch]  # The task's.
+    conditional: bool
+    workers: Group
+    _position: int = 0
+    _step: int = 0
 
     def seek(self, step: int) -> None:
         """Move to the start of a step. An asynchronous worker passes over the steps that others take."""
-        self._position += (step - 1 - self._step) * self._images_per_step
+        self._position += (step - 1 - self._step) * self.shard.batch_size * self.d_steps
         self._step = step
 
-    def next(self, phase: Phase, burn_in: float) -> list[Batch]:
-        if phase.new_reals:
-            try:
-                self._reals, self._labels = self._batches.at(self._position)
-            except UserError as error:
-                raise LocalError(str(error)) from error
-            self._position += self.share.batch_size
-        batches = []
-        for index, rows in enumerate(self.share.micro_rows):
-            position = (self._seed, self._step, phase.name)
-            draws = Draws(position, self.share.batch_size, rows, self._reals.device, self._reals.dtype)
-            if phase.new_latents:
-                batches.append(self._new_batch(rows, draws, burn_in, phase.keeps_fakes))
-            else:
-                batches.append(replace(self._previous[index], draws=draws))
-        self._previous = batches
-        return batches
+    def next(self) -> Samples:
+        try:
+            self.latest = self.batches.samples_at(self._position)
+        except UserError as error:
+            raise LocalError(str(error)) from error
+        self._position += self.shard.batch_size
+        return self.latest
 
-    def _new_batch(self, rows: slice, draws: Draws, burn_in: float, keep_fakes: bool) -> Batch:
-        mine = slice(rows.start - self.share.rows.start, rows.stop - self.share.rows.start)
-        labels = self._labels[mine] if self._conditional else None
+    def draws(self, step: int, phase: str, rows: slice, kind: Callable[..., Draws] = Draws) -> Draws:
+        return kind((self.seed, step, phase), self.shard.batch_size, rows, self.batches.device, self.batches.dtype)
+
+    def batch(
+        self, samples: Samples, draws: Draws, burn_in: float | Tensor, keep_fakes: bool, previous: Batch | None
+    ) -> Batch:
+        """A new micro-batch, or the `previous` one again with other draws."""
+        if previous is not None:
+            fakes, previous.fakes = previous.fakes, None
+            return replace(previous, draws=draws, fakes=fakes)
         # Keeping G's graph for several micro-batches would undo what accumulation saves; G then runs again.
-        keep_fakes = keep_fakes and len(self.share.micro_rows) == 1
-        return Batch(self._reals[mine], draws.normal(self._latent_dim), labels, draws, burn_in, keep_fakes)
+        keep_fakes = keep_fakes and len(self.shard.micro_rows) == 1
+        labels = samples.labels if self.conditional else None
+        batch = Batch(samples.items, labels=labels, draws=draws, condition=samples.inputs, group=self.workers)
+        return replace(self.prepare(replace(batch, burn_in=burn_in)), keep_fakes=keep_fakes)
 
     def state_dict(self) -> dict[str, int]:
         return {"position": self._position, "step": self._step}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._position, self._step = state["position"], state["step"]
-
-    def close(self) -> None:
-        self._batches.close()

@@ -9,33 +9,58 @@ from torch import Tensor, nn
 from gan_ddp import console
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import TrainingError
-from gan_ddp.objectives.scene import unwrap
-from gan_ddp.strategies.tensors import stored_buffers
+from gan_ddp.objectives.objective import Objective
+from gan_ddp.strategies.tensors import flat_like, stored_buffers
+from gan_ddp.torch_internals import copy_each_
+
+_Slot = tuple[nn.Module, str]
+
+
+class _Copies:
+    """Buffers of one type. They are copied into vectors, so that a few calls do for any number of them."""
+
+    def __init__(self, slots: list[_Slot]) -> None:
+        self._slots = slots
+        (self._before, self._views_before), (self._after, self._views_after) = (flat_like(self._live()) for _ in "ba")
+
+    def take(self) -> None:
+        copy_each_(self._views_before, self._live())
+
+    def put_back_unless(self, applied: Tensor) -> None:
+        copy_each_(self._views_after, live := self._live())
+        torch.where(applied, self._after, self._before, out=self._after)
+        copy_each_(live, self._views_after)
+
+    def _live(self) -> list[Tensor]:
+        # Looked up afresh, as a layer may rebind its buffer. `.data` leaves a graph that G's update needs intact.
+        return [getattr(owner, name).data for owner, name in self._slots]
 
 
 class SkipGuard:
     """Undoes what a skipped update did to buffers, and stops a run whose updates are all skipped."""
 
-    def __init__(self, modules: Iterable[nn.Module], limit: int) -> None:
-        self._slots = [
-            (unwrap(module).get_submodule(owner), name)
-            for module in modules
-            for owner, _, name in (path.rpartition(".") for path in stored_buffers(module))
-        ]
-        self._before = [buffer.clone() for buffer in self._buffers()]
+    def __init__(self, nets: Iterable[nn.Module], objective: Objective, limit: int) -> None:
+        states = [*((net, stored_buffers(net)) for net in nets), (objective, objective.state())]
+        by_type: dict[torch.dtype, list[_Slot]] = {}
+        for module, state in states:
+            for path, tensor in state.items():
+                if not isinstance(tensor, nn.Parameter):
+                    owner, _, name = path.rpartition(".")
+                    by_type.setdefault(tensor.dtype, []).append((module.get_submodule(owner), name))
+        self._copies = [_Copies(slots) for slots in by_type.values()]
         self._limit = limit
         self._skipped_in_a_row: dict[str, Tensor] = {}
 
     def before_update(self) -> None:
-        if self._slots:
-            torch._foreach_copy_(self._before, self._buffers())
+        for copies in self._copies:
+            copies.take()
 
     def after_update(self, phase: str, applied: Tensor) -> None:
-        self._skipped_in_a_row[phase] = (self._skipped_in_a_row.get(phase, 0) + 1) * ~applied
+        self._skipped_in_a_row[phase] = torch.where(applied, 0, self._skipped_in_a_row.get(phase, 0) + 1)
         if applied.device.type == "cpu" and applied:  # Elsewhere, looking would wait for the device.
             return
-        for buffer, before in zip(self._buffers(), self._before, strict=True):
-            torch.where(applied, buffer, before, out=buffer)
+        for copies in self._copies:
+            copies.put_back_unless(applied)
 
     def check(self, step: int) -> int:
         """How many of the latest updates were skipped. This waits for the device, so it is for between steps."""
@@ -48,10 +73,6 @@ class SkipGuard:
         if skipped > 1:
             console.warn(f"The last {skipped} updates up to step {step} were skipped: gradients were not finite.")
         return skipped
-
-    def _buffers(self) -> list[Tensor]:
-        # Looked up afresh, as a layer may rebind its buffer. `.data` leaves a graph that G's update needs intact.
-        return [getattr(owner, name).data for owner, name in self._slots]
 
 
 def check_replicas(nets: dict[str, nn.Module], group: Group) -> None:

@@ -1,14 +1,24 @@
 """One launch of a run, from joining the other ranks to saying where the results are."""
 
 import shlex
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from gan_ddp import console
+from gan_ddp.config.loading import load_config
+from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import to_plain, to_yaml
 from gan_ddp.distributed.world import join_world
-from gan_ddp.evaluation.evaluator import Evaluator
+from gan_ddp.errors import UserError
+from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
+from gan_ddp.evaluation.sampling import Probe
+from gan_ddp.models import blurring
+from gan_ddp.objectives.task import Task
 from gan_ddp.runs.checkpoint_file import step_name
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.runs.folder import RunFolder
@@ -17,116 +27,178 @@ from gan_ddp.runs.resuming import check_changes
 from gan_ddp.stored.fine_tuning import initialise_from
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.registry import build_strategy
-from gan_ddp.training.build import Parts, assemble, prepare
-from gan_ddp.training.checkpointing import Checkpointer, describe_data
+from gan_ddp.training.build import Components, Supplied, assemble, prepare
+from gan_ddp.training.callbacks import Run, check_callbacks
+from gan_ddp.training.checkpointing import Checkpointer
+from gan_ddp.training.kernels import choose_blur
 from gan_ddp.training.machine import tuned
-from gan_ddp.training.monitor import BestScore, Monitor, choose_metrics
+from gan_ddp.training.previews import Previewer
 from gan_ddp.training.profiling import profiling
+from gan_ddp.training.replay import Replayer
+from gan_ddp.training.reporting import ALWAYS_LOGGED, Meter, Recorder
+from gan_ddp.training.scoring import Scorer, find_metric
 from gan_ddp.training.signals import StopRequest
-from gan_ddp.training.trainer import Observer, Trainer
 
 
-def train(config: Config) -> Path:
-    """Train, or resume, the run that `config` describes, and return its folder. Under a launcher, all ranks call it."""
-    folder, stop = RunFolder(Path(config.run.dir).expanduser()), StopRequest()
-    with ExitStack() as cleanup:
-        world = cleanup.enter_context(join_world(config.train.device, config.train.timeout_seconds))
-        cleanup.enter_context(tuned(config.train, world))
-        cleanup.callback(folder.release)
-        strategy = build_strategy(config.strategy, world)
-        cleanup.push(lambda failure, *_: strategy.close(failed=failure is not None))
-        parts = prepare(config, strategy, world)
-        if strategy.keeps_records:
-            _train_and_record(parts, strategy, folder, stop, cleanup)
-        else:
-            _train_for_others(parts, strategy, folder, stop, cleanup)
-    return folder.path
+def train(
+    config: Config | str | Path | None = None,
+    *,
+    generator: nn.Module | None = None,
+    discriminator: nn.Module | None = None,
+    data: Any = None,
+    task: Task | None = None,
+    callbacks: Sequence[Any] | None = None,
+) -> Path:
+    """Train, or resume, the run that `config` describes, and return its folder. Under a launcher, all ranks call it.
+
+    Each object replaces what the configuration would build; nets are trained in place. After an interrupt, this saves
+    and then raises `KeyboardInterrupt`.
+    """
+    config = config if isinstance(config, Config) else load_config(config)
+    launch = Launch(config, Supplied(generator, discriminator, data, task), check_callbacks(callbacks))
+    launch.run()
+    if launch.interrupted:
+        raise KeyboardInterrupt
+    return launch.folder.path
 
 
-def _train_and_record(
-    parts: Parts, strategy: Strategy, folder: RunFolder, stop: StopRequest, cleanup: ExitStack
-) -> None:
-    config, group = parts.config, strategy.group
-    evaluator = Evaluator(config.eval, parts.data, parts.num_classes, group) if config.eval.every else None
-    best = choose_metrics(parts, strategy, evaluator)
+class Launch:
+    def __init__(self, config: Config, supplied: Supplied, callbacks: Sequence[Any] = ()) -> None:
+        self._config, self._supplied, self._callbacks = config, supplied, callbacks
+        self.folder, self._stop, self._cleanup = (
+            RunFolder(Path(config.run.dir).expanduser()),
+            StopRequest(),
+            ExitStack(),
+        )
+        self.interrupted = False
 
-    # Only the leader looks at the folder, so the other nodes need not see it.
-    checkpoint = group.on_leader(folder.acquire)
-    if checkpoint is not None:
-        changes = check_changes(checkpoint, to_plain(config), describe_data(parts), folder.path)
-    elif (source := config.run.init_from) is not None:
-        (generator, discriminator), classes = parts.nets.values(), parts.data.class_names[: parts.num_classes]
-        group.on_leader(lambda: initialise_from(source, generator, discriminator, classes, config.run.trust_code))
+    def run(self) -> None:
+        with self._cleanup as cleanup:
+            world = cleanup.enter_context(join_world(self._config.train.device, self._config.train.timeout_seconds))
+            cleanup.enter_context(tuned(self._config.train, world))
+            cleanup.callback(self.folder.release)
+            strategy = build_strategy(self._config.strategy, world)
+            cleanup.push(lambda failure, *_: strategy.close(failed=failure is not None))
+            self._config, parts = prepare(self._config, strategy, world, self._supplied)
+            (self._train_and_record if strategy.keeps_records else self._train_for_others)(parts, strategy)
+            self.interrupted = strategy.group.any(self._stop.by_interrupt)
 
-    trainer = assemble(parts, strategy, stop)
-    cleanup.callback(trainer.feed.close)
-    writer = cleanup.enter_context(CheckpointWriter(folder.path, config.checkpoint.keep)) if group.is_leader else None
-    checkpointer = Checkpointer(parts, trainer, best, writer)
-    if checkpoint is not None:
-        checkpointer.restore(checkpoint)
-        del checkpoint
-        if strategy.finished(trainer.step) or best.out_of_patience:
-            remedy = "eval.patience" if best.out_of_patience else "train.steps"
-            console.say(f"{folder.path} has already finished, at step {trainer.step}. Raise {remedy} to extend it.")
+    def _train_and_record(self, parts: Components, strategy: Strategy) -> None:
+        config, group, path, cleanup = self._config, strategy.group, self.folder.path, self._cleanup
+        scorer = self._scorer(parts, strategy)
+        header: dict[str, Any] = {
+            "config": to_plain(config),
+            "data": parts.data.describe(),
+            "supplied": self._supplied.class_names(),
+        }
+
+        # Only the leader looks at the folder, so the other nodes need not see it.
+        if (checkpoint := group.on_leader(self.folder.acquire)) is not None:
+            changes = check_changes(checkpoint, header, path)
+        elif (source := config.run.init_from) is not None:
+            (G, D), classes = parts.nets.values(), parts.data.class_names[: parts.num_classes]
+            group.on_leader(lambda: initialise_from(source, G, D, classes, config.run.trust_code))
+
+        run = Run(assemble(config, parts, strategy, cleanup, self._stop.received), path)
+        writer = cleanup.enter_context(CheckpointWriter(path, config.checkpoint.keep)) if group.is_leader else None
+        checkpointer = Checkpointer(run, config.checkpoint.every, header, scorer, self._callbacks, writer)
+        recorded_blur = (checkpoint or {}).get("blur")
+        if checkpoint is not None:
+            checkpointer.restore(run, checkpoint)
+            del checkpoint
+            run.ends_early = scorer is not None and scorer.out_of_patience
+            if run.finished:
+                remedy = "eval.patience" if run.ends_early else "train.steps"
+                console.say(f"{path} has already finished, at step {run.step}. Raise {remedy} to extend it.")
+                return
+            console.say("\n".join([f"Resuming {path} from step {run.step}.", *changes]))
+        self._introduce(parts, run)
+        header["blur"], replayer = self._speed_up(parts, run, recorded_blur)
+
+        journal = group.together(lambda: self._open_journal(run.step) if group.is_leader else None)
+        probe = Probe(parts.objective.task, parts.data.held_out or parts.data, group.device)
+        previewer = Previewer(config.log.sample_every, probe, parts.num_classes, config.run.seed, journal)
+        cleanup.enter_context(self._stop.listening())
+        with console.progress("Training", config.train.steps, run.step) as bar, ExitStack() as tracing:
+            trace = path / "profile" / f"rank-{group.rank}.json"
+            profiler = config.train.profile and tracing.enter_context(profiling(trace, config.train.steps - run.step))
+            run.proceed(
+                watchers=[Meter(config.log.every), scorer, *self._callbacks, replayer, self._stop],
+                recorders=[parts.schedule.plateau, Recorder(journal, bar, scorer), previewer, checkpointer, profiler],
+            )
+        self._conclude(parts, run, scorer)
+
+    def _train_for_others(self, parts: Components, strategy: Strategy) -> None:
+        """An asynchronous worker: its server keeps the run folder, and calls the callbacks."""
+        run = Run(assemble(self._config, parts, strategy, self._cleanup, self._stop.received), self.folder.path)
+        _, replayer = self._speed_up(parts, run, None)
+        with self._stop.listening():
+            console.say(f"Working for {run.path}.")
+            run.proceed(watchers=[replayer, self._stop], recorders=[])
+
+    def _scorer(self, parts: Components, strategy: Strategy) -> Scorer | None:
+        """This also checks the metrics that the best checkpoint, early stopping and a plateau schedule follow."""
+        config, task, scorer = self._config.eval, parts.objective.task, None
+        if config.every:
+            evaluator = Evaluator(
+                config, parts.data.held_out or parts.data, parts.num_classes, strategy.group, task=task
+            )
+            scorer = Scorer(config, evaluator, parts.findings.task_metrics)
+        elif config.patience:
+            raise UserError("eval.patience needs evaluation, and eval.every=0 turns it off.")
+        if plateau := parts.schedule.plateau:
+            known = parts.findings.statistic_names | ALWAYS_LOGGED | strategy.statistic_names | set(strategy.counters)
+            wanted = plateau.metric or (scorer.metric if scorer else "loss/g")
+            metric = find_metric(wanted, known | (scorer.names if scorer else set()), "schedule.metric")
+            plateau.follow(metric, higher_is_better(metric, task))
+        return scorer
+
+    def _speed_up(self, parts: Components, run: Run, recorded_blur: str | None) -> tuple[str | None, Replayer]:
+        config = self._config
+        blur = choose_blur(config.train, parts.findings.blurs, parts.shard, recorded_blur, run.group)
+        self._cleanup.enter_context(blurring.using(blur or "convolution"))
+        named: list[Any] = [config.model, config.task, config.loss, config.augment, *config.loss.regularizers.values()]
+        by_user = self._supplied.class_names().keys() - {"data"} or any(is_import_path(each.name) for each in named)
+        replayer = Replayer(run.trainer, config.train, own_parts=not by_user)
+        self._cleanup.callback(replayer.close)
+        replayer.start(watch=bool(self._callbacks))
+        return blur, replayer
+
+    def _open_journal(self, done: int) -> Journal:
+        self.folder.write_config(to_yaml(self._config))
+        return self._cleanup.enter_context(Journal(self.folder.path, done, to_yaml(self._config)))
+
+    def _introduce(self, parts: Components, run: Run) -> None:
+        config, own = self._config, self._supplied.class_names()
+        g_size, d_size = (sum(weight.numel() for weight in net.parameters()) for net in parts.nets.values())
+        beside = sum(each.numel() for weights in run.trainer.strategy.beside_nets.values() for each in weights.values())
+        classes = f" in {parts.num_classes} classes" if parts.num_classes else ""
+        console.say(
+            f"Data     {own.get('data', config.data.source)}: {len(parts.data):,} samples of "
+            f"{'x'.join(map(str, parts.data.item_shape))}{classes}\n"
+            f"Model    {own.get('generator', config.model.name)}: {g_size:,} parameters in G, {d_size:,} in D"
+            f"{f', {beside:,} in the loss' if beside else ''}\n"
+            f"Machine  {run.world_size} rank(s) on {parts.precision.device.type}, {config.strategy.name}, "
+            f"{parts.precision.name}, batch {config.train.batch_size}\n"
+            f"Watch    tensorboard --logdir {shlex.quote(str(run.path))}"
+        )
+
+    def _conclude(self, parts: Components, run: Run, scorer: Scorer | None) -> None:
+        step, path, quoted = run.step, run.path, shlex.quote(str(run.path))
+        if not run.finished:
+            console.say(f"Stopped and saved at step {step}. Launch the same command again to resume.")
             return
-        console.say("\n".join([f"Resuming {folder.path} from step {trainer.step}.", *changes]))
-
-    def open_journal() -> Journal | None:
-        if not group.is_leader:
-            return None
-        folder.write_config(to_yaml(config))
-        return cleanup.enter_context(Journal(folder.path, trainer.step, to_yaml(config)))
-
-    journal = group.together(open_journal)
-    cleanup.enter_context(stop.listening())
-    _introduce(parts, strategy, folder.path)
-    with console.progress("Training", config.train.steps, trainer.step) as bar, ExitStack() as tracing:
-        observers: list[Observer] = [Monitor(parts, trainer, evaluator, best, journal, bar), checkpointer]
-        if config.train.profile:
-            trace = folder.path / "profile" / f"rank-{group.rank}.json"
-            observers.append(tracing.enter_context(profiling(trace, config.train.steps - trainer.step)))
-        trainer.run(observers, lambda: stop.received() or best.out_of_patience or bool(writer and writer.has_failed))
-        checkpointer.finish()
-    _conclude(parts, trainer, best, folder.path)
-
-
-def _train_for_others(
-    parts: Parts, strategy: Strategy, folder: RunFolder, stop: StopRequest, cleanup: ExitStack
-) -> None:
-    """An asynchronous worker: its server keeps the run folder."""
-    trainer = assemble(parts, strategy, stop)
-    cleanup.callback(trainer.feed.close)
-    with stop.listening():
-        console.say(f"Working for {folder.path}.")
-        trainer.run([], stop.received)
-
-
-def _introduce(parts: Parts, strategy: Strategy, path: Path) -> None:
-    config = parts.config
-    g_size, d_size = (sum(weight.numel() for weight in net.parameters()) for net in parts.nets.values())
-    classes = f" in {parts.num_classes} classes" if parts.num_classes else ""
-    console.say(
-        f"Data     {config.data.source}: {len(parts.data):,} samples of "
-        f"{'x'.join(map(str, parts.data.item_shape))}{classes}\n"
-        f"Model    {config.model.name}: {g_size:,} parameters in G, {d_size:,} in D\n"
-        f"Machine  {strategy.group.size} rank(s) on {parts.precision.device.type}, {config.strategy.name}, "
-        f"{parts.precision.name}, batch {config.train.batch_size}\n"
-        f"Watch    tensorboard --logdir {shlex.quote(str(path))}"
-    )
-
-
-def _conclude(parts: Parts, trainer: Trainer, best: BestScore, path: Path) -> None:
-    step, quoted = trainer.step, shlex.quote(str(path))
-    if not (trainer.strategy.finished(step) or best.out_of_patience):
-        console.say(f"Stopped and saved at step {step}. Launch the same command again to resume.")
-        return
-    reason = f", as {best.metric} stopped improving" if best.out_of_patience else ""
-    lines = [f"Finished at step {step}{reason}.", f"  Checkpoint  {path / 'checkpoints' / step_name(step, '.pt')}"]
-    if best.step:
-        lines.append(f"  Best        {path / 'checkpoints/best.pt'} (step {best.step}, {best.metric} {best.value:.4g})")
-    if parts.data.is_images:
-        lines.append(f"  Samples     {path / 'samples' / step_name(step, '.png')}")
-    lines += ["Next:", f"  tensorboard --logdir {quoted}"]
-    if parts.data.is_images:
-        lines.append(f"  gan-ddp sample {quoted} --seeds 0-63 --grid --out samples")
-    console.say("\n".join(lines))
+        reason = f", as {scorer.metric} stopped improving" if scorer and run.ends_early else ""
+        lines = [f"Finished at step {step}{reason}.", f"  Checkpoint  {path / 'checkpoints' / step_name(step, '.pt')}"]
+        if scorer and scorer.best_step:
+            best = f"step {scorer.best_step}, {scorer.metric} {scorer.best_value:.4g}"
+            lines.append(f"  Best        {path / 'checkpoints/best.pt'} ({best})")
+        if (grid := path / "samples" / step_name(step, ".png")).exists():
+            lines.append(f"  Samples     {grid}")
+        lines += ["Next:", f"  tensorboard --logdir {quoted}"]
+        trust = is_import_path(self._config.model.name)
+        if self._supplied.generator is not None:
+            lines.append(f"  G = gan_ddp.load_generator({str(path)!r}, generator=G)  # The averaged weights.")
+        elif parts.data.is_images and parts.objective.task.from_noise:
+            lines.append(f"  gan-ddp sample {quoted} --seeds 0-63 --grid --out samples{' --trust-code' * trust}")
+        console.say("\n".join(lines))

@@ -14,6 +14,7 @@ from torch import nn
 
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.distributed.group import Group
+from gan_ddp.torch_internals import cpu_has_bf16
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -37,21 +38,35 @@ class Precision:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.name not in _AUTOCAST_TYPES:
             return nullcontext()
-        return torch.autocast(self.device.type, _AUTOCAST_TYPES[self.name])
+        # Tracing would turn the cache of cast weights off, and so round differently.
+        return torch.autocast(self.device.type, _AUTOCAST_TYPES[self.name], cache_enabled=True)
 
-    def place(self, net: nn.Module, channels_last: bool = False) -> nn.Module:
+    def place(self, net: nn.Module, channels_last: bool | None = None) -> nn.Module:
         net.to(self.device, self.dtype)
-        if channels_last:
-            for parameter in net.parameters():
-                if parameter.ndim == 4:
-                    parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        for parameter in net.parameters():
+            if parameter.ndim == 4 and channels_last is not None:
+                parameter.data = torch.empty_like(parameter, memory_format=layout).copy_(parameter.data)
         return net
+
+
+def contiguous_inputs(net: nn.Module) -> AbstractContextManager[Any]:
+    """For a net that cannot take `channels_last`. With one channel, only a copy settles which layout a tensor has."""
+
+    def convert(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        is_image = [torch.is_tensor(x) and x.ndim == 4 for x in inputs]
+        return tuple(
+            x.clone(memory_format=torch.contiguous_format) if yes else x
+            for x, yes in zip(inputs, is_image, strict=True)
+        )
+
+    return net.register_forward_pre_hook(convert)
 
 
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return cpu_has_bf16()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ class Profiler:
     def __init__(self, profile: torch.profiler.profile) -> None:
         self._profile = profile
 
-    def after_step(self, step: int, last: bool) -> None:
+    def on_step(self, run: object) -> None:
         self._profile.step()
 
 

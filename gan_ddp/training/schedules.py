@@ -9,9 +9,17 @@ from pydantic import Field
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from gan_ddp.config.registry import Registry
-from gan_ddp.config.schema import Config, Count, Fraction, NonNegative, OptimizerConfig, PositiveCount
-from gan_ddp.evaluation.evaluator import higher_is_better
-from gan_ddp.objectives.batch import Role
+from gan_ddp.config.schema import (
+    Count,
+    Fraction,
+    NonNegative,
+    OptimConfig,
+    OptimizerConfig,
+    PositiveCount,
+    ScheduleConfig,
+    TrainConfig,
+)
+from gan_ddp.contracts import Role
 from gan_ddp.objectives.objective import Objective
 from gan_ddp.strategies.optimizers import DEFAULT_BETAS
 
@@ -41,7 +49,7 @@ def _ease(progress: float) -> float:
 
 
 class Plateau:
-    """`ReduceLROnPlateau`, acting on a stand-in optimizer whose rate is the multiple."""
+    """`ReduceLROnPlateau` as a callback, acting on a stand-in optimizer whose rate is the multiple."""
 
     def __init__(
         self,
@@ -62,10 +70,13 @@ class Plateau:
     def __call__(self, done: float, total: int) -> float:
         return self._stand_in.param_groups[0]["lr"]
 
-    def follow(self, metric: str) -> None:
+    def follow(self, metric: str, higher_is_better: bool = False) -> None:
         self.metric = metric
-        rising = self._mode == "max" or (self._mode == "auto" and higher_is_better(metric))
+        rising = self._mode == "max" or (self._mode == "auto" and higher_is_better)
         self._scheduler.mode, self._scheduler.best = ("max", -math.inf) if rising else ("min", math.inf)
+
+    def on_step(self, run: Any) -> None:
+        self.observe(run.due)
 
     def observe(self, metrics: dict[str, float]) -> None:
         if self.metric in metrics:
@@ -90,18 +101,18 @@ SCHEDULES: Registry[Shape] = Registry(
 
 
 class Schedule:
-    def __init__(self, config: Config, objective: Objective) -> None:
-        self._config, self._objective = config, objective
-        self._shape = SCHEDULES.build(config.schedule.name, config.schedule.arguments, "schedule")
+    def __init__(self, config: ScheduleConfig, optim: OptimConfig, train: TrainConfig, objective: Objective) -> None:
+        self._warmup, self._optim, self._train, self._objective = config.warmup_steps, optim, train, objective
+        self._shape = SCHEDULES.build(config.name, config.arguments, "schedule")
         self.plateau = self._shape if isinstance(self._shape, Plateau) else None
 
     def burn_in(self, step: float) -> float:
         """How far the `final_*` values have taken over, from 0 to 1."""
-        return _ease((step - 1) / (self._config.train.burn_in * self._config.train.steps))
+        return _ease((step - 1) / (self._train.burn_in * self._train.steps))
 
     def options(self, role: Role, step: float) -> dict[str, Any]:
         """An optimizer's options for a step, counted from 1."""
-        optimizer: OptimizerConfig = getattr(self._config.optim, role)
+        optimizer: OptimizerConfig = getattr(self._optim, role)
         rate = optimizer.lr * self._multiple(step)
         if optimizer.name not in ("adam", "adamw"):
             return {"lr": rate}
@@ -109,14 +120,14 @@ class Schedule:
         if optimizer.final_beta2 is not None:
             beta2 += (optimizer.final_beta2 - beta2) * self.burn_in(step)
         # Lazy regularisers add updates, and Adam moves equally far in each (Karras et al., arXiv:1912.04958).
-        updates = self._config.train.d_steps if role == "discriminator" else 1
+        updates = self._train.d_steps if role == "discriminator" else 1
         lazy_updates = sum(1 / every for every in self._objective.regularizers_by_interval(role) if every > 1)
         share = updates / (updates + lazy_updates)
         return {"lr": rate * share, "betas": (beta1**share, beta2**share)}
 
     def _multiple(self, step: float) -> float:
-        warmup = self._config.schedule.warmup_steps
-        after_warmup = self._shape(max(step - 1 - warmup, 0), max(self._config.train.steps - warmup, 1))
+        warmup = self._warmup
+        after_warmup = self._shape(max(step - 1 - warmup, 0), max(self._train.steps - warmup, 1))
         return after_warmup * min(step / warmup, 1) if warmup else after_warmup
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,14 +8,20 @@ from contextlib import contextmanager
 from types import FrameType
 
 from gan_ddp.distributed.world import STOP_SIGNALS
+from gan_ddp.training.callbacks import Run
 
 
 class StopRequest:
     def __init__(self) -> None:
+        self.by_interrupt = False
         self._received_at: float | None = None
 
     def received(self) -> bool:
         return self._received_at is not None
+
+    def on_step(self, run: Run) -> None:
+        if self.received():
+            run.stop()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -30,7 +36,7 @@ class StopRequest:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self._received_at is None:
-            self._received_at = time.monotonic()
+            self._received_at, self.by_interrupt = time.monotonic(), number == signal.SIGINT
         # A second Ctrl-C means "now". One within a second is the launcher passing on the first.
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
             raise KeyboardInterrupt

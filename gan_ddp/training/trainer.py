@@ -1,29 +1,56 @@
-"""The loop."""
+"""The loop: the phases of a step, and one update."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
 
+from torch import nn
 from torch.profiler import record_function
 
+from gan_ddp.contracts import ROLES, Role
+from gan_ddp.data import Samples
 from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.objectives.batch import Batch, Result
 from gan_ddp.objectives.objective import Objective
-from gan_ddp.strategies.base import Strategy
+from gan_ddp.objectives.operations import DiscriminatorOperation, GeneratorOperation
+from gan_ddp.strategies.base import Gradients, Strategy
 from gan_ddp.training.ema import AveragedGenerator
 from gan_ddp.training.feed import Feed
 from gan_ddp.training.guards import SkipGuard
 from gan_ddp.training.machine import Precision
-from gan_ddp.training.phases import Phase
 from gan_ddp.training.schedules import Schedule
 from gan_ddp.training.statistics import Statistics
 
 
-class Observer(Protocol):
-    """Logs, evaluates or saves. It is called on all ranks, so it may use collectives."""
+@dataclass(frozen=True)
+class Phase:
+    """One update of one net."""
 
-    def after_step(self, step: int, last: bool) -> None: ...
+    name: str
+    role: Role
+    operation: nn.Module
+    every: int = 1  # Runs on every such step, with its loss multiplied to make up for the others.
+    new_reals: bool = False  # Otherwise it works on those of the phase before.
+    same_batch: bool = False  # G is given what it was given in the phase before.
+    keeps_fakes: bool = False  # The next phase would make the same fakes again.
+
+
+def plan_phases(G: nn.Module, D: nn.Module, objective: Objective, d_steps: int, reuse_fakes: bool) -> list[Phase]:
+    """D's updates, then G's, then those of the lazy regularisers."""
+    d_penalties = objective.regularizers_by_interval("discriminator")
+    g_penalties = objective.regularizers_by_interval("generator")
+    d_operation = partial(DiscriminatorOperation, G, D, augment=objective.augment, task=objective.task)
+    g_operation = partial(GeneratorOperation, G, D, augment=objective.augment, task=objective.task)
+
+    d_main = d_operation(objective.loss, d_penalties.pop(1, {}))
+    phases = [
+        Phase(f"d{turn}", "discriminator", d_main, new_reals=True, keeps_fakes=reuse_fakes and turn == d_steps)
+        for turn in range(1, d_steps + 1)
+    ]
+    phases += [Phase("g", "generator", g_operation(objective.loss, g_penalties.pop(1, {})), same_batch=reuse_fakes)]
+    phases += [Phase(f"d_every_{k}", "discriminator", d_operation(None, lazy), k) for k, lazy in d_penalties.items()]
+    phases += [Phase(f"g_every_{k}", "generator", g_operation(None, lazy), k) for k, lazy in g_penalties.items()]
+    return phases
 
 
 @dataclass
@@ -37,44 +64,63 @@ class Trainer:
     guard: SkipGuard
     statistics: Statistics
     precision: Precision
-    seed: int
+    total_steps: float
     step: int = 0  # The last one that is complete.
+    replayed: Mapping[str, Callable[[int, Samples, float], Gradients]] = field(default_factory=dict)  # By phase.
+    _batches: dict[int, Batch] = field(default_factory=dict)  # The latest of each micro-batch, by its first row.
 
-    def run(self, observers: Sequence[Observer], wants_to_stop: Callable[[], bool]) -> None:
-        for step in self.strategy.steps(self.step):
+    @property
+    def finished(self) -> bool:
+        return self.strategy.progress(self.step) >= self.total_steps
+
+    def steps(self) -> Iterator[int]:
+        """Train to the end, and pause after each step."""
+        while not self.finished:
+            position = self.strategy.progress(self.step) + 1
+            self.strategy.set_options({role: self.schedule.options(role, position) for role in ROLES})
+            if (step := self.strategy.begin_step(self.step + 1, last=position >= self.total_steps)) is None:
+                return
             self.train_step(step)
-            for observer in observers:
-                observer.after_step(step, last=self.strategy.finished(step))
-            if self.strategy.group.any(wants_to_stop()):
-                break
+            yield step
 
     def train_step(self, step: int) -> None:
-        """Update D, then G. Nothing in here waits for the device."""
+        """Update D, then G, then the averages. None of this reads a value from the device."""
         group, workers = self.strategy.group, self.strategy.workers
-        reseed(derive_seed(self.seed, step, workers.rank if workers else 0), group.device)
+        reseed(derive_seed(self.feed.seed, step, workers.rank if workers else 0), group.device)
         self.feed.seek(step)
-        burn_in = self.schedule.burn_in(self.strategy.scheduled_step(step))
+        burn_in = self.schedule.burn_in(self.strategy.progress(step - 1) + 1)
         for phase in self.phases:
             if step % phase.every == 0:
                 with record_function(f"phase {phase.name}"):
-                    self._run_phase(phase, burn_in)
+                    self._update(phase, step, burn_in)
         with record_function("ema"):
             self.ema.update(step, burn_in)
-        self.statistics.add(self.objective.advance_all(group, step, burn_in), samples=1)
+            self.statistics.add(self.objective.advance_all(group, step, burn_in), samples=1)
         self.step = step
 
-    def _run_phase(self, phase: Phase, burn_in: float) -> None:
+    def _update(self, phase: Phase, step: int, burn_in: float) -> None:
         with record_function("data"):
-            closures = [partial(self._loss, phase, batch) for batch in self.feed.next(phase, burn_in)]
-        self.guard.before_update()
-        statistics, applied = self.strategy.update(phase.name, phase.role, closures)
-        self.guard.after_update(phase.name, applied)
-        samples = self.feed.share.size or 1  # A server has no samples, but has statistics of its own.
-        self.statistics.add(statistics, samples, valid=applied)
-        self.statistics.add({"skipped_updates": ~applied}, samples)
+            samples = self.feed.next() if phase.new_reals else self.feed.latest
 
-    def _loss(self, phase: Phase, batch: Batch) -> Result:
+        def closure(rows: slice) -> Result:
+            draws = self.feed.draws(step, phase.name, rows)
+            previous = self._batches[rows.start] if phase.same_batch else None
+            batch = self.feed.batch(self.feed.shard.cut(samples, rows), draws, burn_in, phase.keeps_fakes, previous)
+            self._batches[rows.start] = batch
+            return self.loss(phase, batch)
+
+        self.guard.before_update()
+        if program := self.replayed.get(phase.name):  # A trace of the same closures, and of their gradients.
+            statistics, applied = self.strategy.apply(phase.name, phase.role, program(step, samples, burn_in))
+        else:
+            closures = [partial(closure, rows) for rows in self.feed.shard.micro_rows]
+            statistics, applied = self.strategy.update(phase.name, phase.role, closures)
+        self.guard.after_update(phase.name, applied)
+        self.statistics.add_update(statistics, applied, samples=self.feed.shard.size or 1)  # A server has none.
+
+    def loss(self, phase: Phase, batch: Batch) -> Result:
+        """One micro-batch's part of this rank's mean loss."""
         with record_function("forward"), self.precision.autocast():
             loss, statistics = phase.operation(batch)
-        weight = len(batch.reals) / self.feed.share.size
+        weight = len(batch.reals) / self.feed.shard.size
         return Result(loss * (weight * phase.every), {name: value * weight for name, value in statistics.items()})

@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -17,10 +17,10 @@ from gan_ddp import console
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import PeerLost, UserError
 from gan_ddp.objectives.batch import Role
-from gan_ddp.strategies.base import ROLES, Closure, Outcome, Plan, Strategy, norm_key
+from gan_ddp.strategies.base import ROLES, Closure, Gradients, Outcome, Strategy, StrategySetup, norm_key
 from gan_ddp.strategies.redis.link import KEYS, POLL_SECONDS, Link, decode, encode, members
 from gan_ddp.strategies.redis.private import PrivateRedis
-from gan_ddp.strategies.tensors import gradient_norm, laid_out_like, overwrite, stored_buffers, trained_parameters
+from gan_ddp.strategies.tensors import gradient_norm, laid_out_like, overwrite, stored_buffers
 
 
 class RedisServer(Strategy):
@@ -38,29 +38,34 @@ class RedisServer(Strategy):
         self._statistics: dict[str, list[float]] = defaultdict(list)
         self._failure: PeerLost | None = None
 
-    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, plan: Plan) -> None:
-        super().build_optimizers(generator, discriminator, plan)
-        self._link.scope_to(plan.name)
+    def check(self, run_name: str, micro_batches: int) -> None:
+        self._run_name = run_name
+        self._link.scope_to(run_name)
+
+    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, setup: StrategySetup) -> None:
+        super().build_optimizers(generator, discriminator, setup)
         with self._link.reporting_loss():
             if self._link.live_session():
                 raise UserError(
-                    f"This Redis already has a server for {plan.name}. Add strategy.role=worker to join it, "
+                    f"This Redis already has a server for {self._run_name}. Add strategy.role=worker to join it, "
                     "or choose another run.dir."
                 )
 
-    def steps(self, done: int) -> Iterator[int]:
-        self._last_ticket = done
+    def begin_step(self, step: int, last: bool) -> int | None:
         try:
             with self._link.reporting_loss():
-                self._announce()
-                for step in super().steps(done):
-                    if not self._serve_step(step):
-                        return
-                    yield step
+                if self._renewer.ident is None:
+                    self._last_ticket = step - 1
+                    self._announce()
+                return step if self._serve_step(last) else None
         except PeerLost as error:
             self._failure = error  # Raised in `close`, after the loop has saved what there is.
+            return None
 
     def update(self, phase: str, role: Role, closures: Sequence[Closure]) -> Outcome:
+        return self.apply(phase, role, Gradients({}, {}))
+
+    def apply(self, phase: str, role: Role, gradients: Gradients) -> Outcome:
         """The updates have happened by now. This hands over what they reported."""
         device, statistics = self.group.device, self._statistics
         means = {name: torch.tensor(sum(values) / len(values), device=device) for name, values in statistics.items()}
@@ -91,9 +96,7 @@ class RedisServer(Strategy):
         self._link.client.delete(*map(self._link.key, KEYS))
         for role in ROLES:
             self._publish_weights(role)
-        self._publish(
-            "objective", encode({"identity": self.plan.identity}, buffers=stored_buffers(self.plan.objective))
-        )
+        self._publish("objective", encode({"identity": self.setup.identity}, buffers=self.setup.objective_buffers))
         self._link.subscribe(f"alive:{self._session}")
         self._link.client.set(self._link.key("server"), self._session, px=self._lifetime)
         self._renewer.start()
@@ -110,7 +113,7 @@ class RedisServer(Strategy):
 
     def _publish_weights(self, role: Role) -> None:
         net = self.nets[role]
-        state = dict(net.named_parameters()) | stored_buffers(net)
+        state = dict(net.named_parameters()) | stored_buffers(net) | self.beside_nets[role]
         self._publish(role, encode({}, state=state), self._versions[role])
 
     def _publish(self, name: str, message: bytes, version: int = 0) -> None:
@@ -118,18 +121,18 @@ class RedisServer(Strategy):
         transaction = self._link.client.pipeline().hset(key, mapping={"version": version, "message": message})
         transaction.pexpire(key, self._lifetime).execute()
 
-    def _serve_step(self, step: int) -> bool:
+    def _serve_step(self, last: bool) -> bool:
         """Answer requests until a worker completes a step. False if asked to stop first."""
         while (request := self._next_request()) is not None:
             header, tensors = request
             if header["kind"] == "gradient":
-                self._reply(header, {"verdict": self._apply(header, tensors)})
+                self._reply(header, {"verdict": self._take_gradient(header, tensors)})
                 continue
             self._last_ticket += 1
-            if not (header["completed"] and self.finished(step)):
+            if not (header["completed"] and last):
                 self._reply(header, {"step": self._last_ticket})
             if header["completed"]:
-                buffers = stored_buffers(self.plan.objective)
+                buffers = self.setup.objective_buffers
                 overwrite(buffers.values(), members(tensors, "buffers", buffers))
                 self._step_was_finite = header["finite"]
                 return True
@@ -137,7 +140,7 @@ class RedisServer(Strategy):
 
     def _next_request(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
         deadline = time.monotonic() + self._link.timeout
-        while not self.plan.stop_requested():
+        while not self.setup.stop_requested():
             if popped := self._link.client.blpop(self._link.key("requests"), POLL_SECONDS):
                 return decode(popped[1])
             if time.monotonic() > deadline:
@@ -150,9 +153,9 @@ class RedisServer(Strategy):
     def _reply(self, header: dict[str, Any], reply: dict[str, Any]) -> None:
         self._link.client.publish(self._link.key(f"worker:{header['worker']}"), json.dumps(reply))
 
-    def _apply(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    def _take_gradient(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
         role, worker = header["role"], header["worker"]
-        weights, buffers = trained_parameters(self.nets[role]), stored_buffers(self.nets[role])
+        weights, buffers = self.weights[role], stored_buffers(self.nets[role])
         gradients = members(tensors, "gradients", weights)
         norm, staleness = gradient_norm(gradients), self._versions[role] - header["version"]
         if not norm.isfinite():

@@ -5,16 +5,14 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from gan_ddp.config.schema import Config
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import PeerLost, UserError
 from gan_ddp.objectives.batch import Role
-from gan_ddp.strategies.base import ROLES, Closure, Outcome, Strategy
+from gan_ddp.strategies.base import ROLES, Gradients, Outcome, Strategy
 from gan_ddp.strategies.redis.link import POLL_SECONDS, Link, decode, encode, members
 from gan_ddp.strategies.tensors import gradient_norm, overwrite, stored_buffers
 
@@ -34,33 +32,37 @@ class RedisWorker(Strategy):
         self._name = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
         self._versions = dict.fromkeys(ROLES, -1)
         self._verdicts: list[tuple[Role, str]] = []  # Of this step's gradients.
-        self._run_is_over = False
+        self._run_is_over, self._session = False, ""
 
-    def check(self, config: Config, micro_batches: int) -> None:
+    def check(self, run_name: str, micro_batches: int) -> None:
         # Listening before the ranks next meet, a worker cannot miss a server that has nothing left to do.
-        self._link.scope_to(config.run.dir)
+        self._run_name = run_name
+        self._link.scope_to(run_name)
         with self._link.reporting_loss():
             self._link.subscribe(f"worker:{self._name}")
             self._link.subscribe("workers")
 
-    def steps(self, done: int) -> Iterator[int]:
+    def begin_step(self, step: int, last: bool) -> int | None:
+        """The server hands out the numbers, and says when the run is over."""
         with self._link.reporting_loss():
-            self._join()
-            while reply := self._request(self._report(), buffers=stored_buffers(self.plan.objective)):
-                self._verdicts = []
-                for role in ROLES:
-                    self._pull(role)
-                yield reply["step"]
+            if not self._session:
+                self._join()
+            if (reply := self._request(self._report(), buffers=self.setup.objective_buffers)) is None:
+                return None
+            self._verdicts = []
+            for role in ROLES:
+                self._pull(role)
+        return reply["step"]
 
-    def update(self, phase: str, role: Role, closures: Sequence[Closure]) -> Outcome:
-        statistics: dict[str, Tensor] = {}
-        gradients = self._local_gradients(role, closures, statistics)
-        finite = gradient_norm(gradients.values()).isfinite()
+    def apply(self, phase: str, role: Role, gradients: Gradients) -> Outcome:
+        own, statistics = gradients.by_name, gradients.statistics
+        self.loss_scales[role].unscale_(list(own.values()))
+        finite = gradient_norm(own.values()).isfinite()
         self.loss_scales[role].update(finite)
         header: dict[str, Any] = {"kind": "gradient", "role": role, "version": self._versions[role]}
         header["statistics"] = {name: value.item() for name, value in statistics.items()}
         with self._link.reporting_loss():
-            if reply := self._request(header, gradients=gradients, buffers=stored_buffers(self.nets[role])):
+            if reply := self._request(header, gradients=own, buffers=stored_buffers(self.nets[role])):
                 self._verdicts.append((role, reply["verdict"]))
                 self._pull(role)
         return Outcome({}, finite)
@@ -75,23 +77,23 @@ class RedisWorker(Strategy):
         deadline = time.monotonic() + self._link.timeout
         while not (session := self._link.live_session()):
             self._listen()
-            if self._run_is_over or self.plan.stop_requested():
+            if self._run_is_over or self.setup.stop_requested():
                 self._run_is_over = True
                 return
             if time.monotonic() > deadline:
                 raise PeerLost(
-                    f"No server for {self.plan.name} appeared within {self._link.timeout:g} s. "
+                    f"No server for {self._run_name} appeared within {self._link.timeout:g} s. "
                     "Start it with the same run.dir and strategy.url, and without strategy.role=worker."
                 )
         self._session = session
         if message := self._link.client.hget(self._link.key("objective"), "message"):
             header, tensors = decode(message)
-            if header["identity"] != self.plan.identity:
+            if header["identity"] != self.setup.identity:
                 raise UserError(
-                    f"The server of {self.plan.name} has another model, loss, data, batch size or seed. "
+                    f"The server of {self._run_name} has another model, loss, data, batch size or seed. "
                     "Launch a worker with the server's own command, plus strategy.role=worker."
                 )
-            buffers = stored_buffers(self.plan.objective)
+            buffers = self.setup.objective_buffers
             overwrite(buffers.values(), members(tensors, "buffers", buffers))
 
     def _report(self) -> dict[str, Any]:
@@ -111,7 +113,7 @@ class RedisWorker(Strategy):
                 while self._listen():  # It may have said goodbye in the meantime.
                     pass
                 if not self._run_is_over:
-                    raise PeerLost(f"The server of {self.plan.name} is gone. Launch it again to resume the run.")
+                    raise PeerLost(f"The server of {self._run_name} is gone. Launch it again to resume the run.")
         return reply
 
     def _listen(self) -> dict[str, Any] | None:
@@ -127,6 +129,6 @@ class RedisWorker(Strategy):
             return
         version, message = self._link.client.hmget(key, "version", "message")
         if message is not None:  # Else the run has just ended.
-            state: dict[str, Tensor] = dict(net.named_parameters()) | stored_buffers(net)
+            state: dict[str, Tensor] = dict(net.named_parameters()) | stored_buffers(net) | self.beside_nets[role]
             overwrite(state.values(), members(decode(message)[1], "state", state))
             self._versions[role] = int(version)

@@ -20,7 +20,7 @@ from torch.distributed import rpc
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import PeerLost, UserError
 from gan_ddp.objectives.batch import Role
-from gan_ddp.strategies.base import Plan
+from gan_ddp.strategies.base import StrategySetup
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.parameter_server import SynchronousServer
 from gan_ddp.strategies.rpc.optimizer import ScheduledDistributedOptimizer
@@ -41,7 +41,7 @@ def _receive(values: list[Tensor]) -> None:
 
 
 class _OwnedOptimizer(GuardedOptimizer):
-    def __init__(self, net: nn.Module, factory: OptimizerFactory) -> None:
+    def __init__(self, weights: dict[str, Tensor], factory: OptimizerFactory) -> None:
         # Gradients that come over RPC need not have the strides that a fused step relies on.
         unfused = partial(factory, fused=False) if getattr(factory, "keywords", {}).get("fused") else factory
 
@@ -49,7 +49,7 @@ class _OwnedOptimizer(GuardedOptimizer):
             self.distributed = ScheduledDistributedOptimizer(unfused, [rpc.RRef(each) for each in parameters])
             return self.distributed.remote_optimizers[0].local_value().optim
 
-        super().__init__(net, build)
+        super().__init__(weights, build)
 
 
 class RpcServer(SynchronousServer):
@@ -59,9 +59,9 @@ class RpcServer(SynchronousServer):
         super().__init__(world)
         self._started = False
 
-    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, plan: Plan) -> None:
+    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, setup: StrategySetup) -> None:
         self._start_rpc()
-        super().build_optimizers(generator, discriminator, plan)
+        super().build_optimizers(generator, discriminator, setup)
 
     def close(self, failed: bool) -> None:
         _outbox.clear()
@@ -82,7 +82,7 @@ class RpcServer(SynchronousServer):
         self._started = True
 
     def _build_optimizer(self, role: Role) -> GuardedOptimizer:
-        return _OwnedOptimizer(self.nets[role], self.plan.optimizers[role])
+        return _OwnedOptimizer(self.weights[role], self.setup.optimizers[role])
 
     def _serve(self, role: Role, zeros: list[Tensor]) -> Tensor:
         optimizer, weights, buffers = self.optimizers[role], self._weights(role), self._buffers(role)

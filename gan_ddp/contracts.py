@@ -1,0 +1,143 @@
+"""What the trainer asks of a user's parts. Nothing has to inherit from these; having the members is enough."""
+
+import inspect
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from gan_ddp.distributed.group import Group
+    from gan_ddp.objectives.task import Scene
+    from gan_ddp.training.callbacks import Run
+
+Role = Literal["generator", "discriminator"]
+Side = Literal["real", "fake"]
+ROLES: tuple[Role, Role] = ("generator", "discriminator")
+
+
+class Generator(Protocol):
+    """G, under the task `generate`. A net without classes may leave out `labels`."""
+
+    latent_dim: int
+
+    def __call__(self, z: Tensor, labels: Tensor | None) -> Tensor: ...
+
+
+@runtime_checkable
+class Styled(Protocol):
+    """A G with a style space, in which path length is measured and `project` searches."""
+
+    def styles(self, z: Tensor, labels: Tensor | None) -> Tensor: ...
+
+    def synthesize(self, w: Tensor) -> Tensor: ...
+
+    def __call__(self, z: Tensor, labels: Tensor | None, return_styles: bool) -> tuple[Tensor, Tensor]: ...
+
+
+@runtime_checkable
+class Truncatable(Protocol):
+    """A G with its own way to trade variety for typical samples. `psi=1` is the plain sample."""
+
+    def truncated(self, z: Tensor, labels: Tensor | None, psi: float) -> Tensor: ...
+
+
+class Discriminator(Protocol):
+    """D gives logits with a batch axis, `(logits, features)`, a dict with those keys, or a list of such heads.
+
+    If it sets `takes_parts`, it gets real and fake in one batch, with `parts=2`, and keeps their statistics apart.
+    """
+
+    takes_parts: bool
+
+    def __call__(self, x: Tensor, labels: Tensor | None, parts: int = 1) -> Any: ...
+
+
+@runtime_checkable
+class AdversarialLoss(Protocol):
+    """Maps one head's logits to a mean.
+
+    `generator` is given None for `real`, which saves a pass through D, unless the loss sets `generator_needs_reals`.
+    """
+
+    def discriminator(self, real: Tensor, fake: Tensor) -> Tensor: ...
+
+    def generator(self, real: Tensor | None, fake: Tensor) -> Tensor: ...
+
+
+class Regularizer(Protocol):
+    """An `nn.Module` that maps a scene to a mean penalty. Both attributes are optional."""
+
+    role: Role  # The net that it trains, along with any weights of its own. By default, D.
+    input_gradients: tuple[Side, ...]  # Those that it will ask the scene for. Also spelled `slopes`.
+
+    def __call__(self, scene: "Scene") -> Tensor: ...
+
+
+@runtime_checkable
+class Advancing(Protocol):
+    """A module in a task, loss, regulariser or augmentation whose buffers move between steps."""
+
+    def advance(self, group: "Group", step: int, burn_in: float) -> dict[str, Tensor]:
+        """Called on all ranks after each step. Returns scalars to log."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """What goes into checkpoints. The state is made of tensors, numbers, strings, lists and dicts."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Callback(Protocol):
+    """Any object with some of these methods, which are called on every rank. It may be `Stateful` too."""
+
+    def on_start(self, run: "Run") -> None:
+        """Before the first step of each launch, and after a resumed run's state is back."""
+
+    def on_step(self, run: "Run") -> None:
+        """After a step and its measurements, and before its checkpoint."""
+
+    def on_evaluation(self, run: "Run") -> None:
+        """When new scores are in `run.metrics`."""
+
+    def on_end(self, run: "Run") -> None:
+        """When the run has finished or stopped, and is saved."""
+
+
+def call(net: Any, x: Tensor, labels: Tensor | None, **options: Any) -> Any:
+    """`net(x, labels)`, or `net(x)` where there are no labels and `forward` can do without."""
+    if labels is None and not _wants_second_argument(net.forward):
+        return net(x, **options)
+    return net(x, labels, **options)
+
+
+def takes_parts(discriminator: Any) -> bool:
+    return bool(getattr(discriminator, "takes_parts", False))
+
+
+def returns_styles(generator: Any) -> bool:
+    """A layer that happens to be called `styles` does not count."""
+    arguments = inspect.getfullargspec(generator.forward) if hasattr(generator, "styles") else None
+    return bool(arguments and (arguments.varkw or "return_styles" in arguments.args + arguments.kwonlyargs))
+
+
+def needs_reals(loss: AdversarialLoss) -> bool:
+    return bool(getattr(loss, "generator_needs_reals", False))
+
+
+def role_of(part: object) -> str:
+    return getattr(part, "role", "discriminator")
+
+
+def input_gradients_of(regularizer: object) -> tuple[Side, ...]:
+    return tuple(getattr(regularizer, "slopes", None) or getattr(regularizer, "input_gradients", ()))
+
+
+def _wants_second_argument(forward: Any) -> bool:
+    code = getattr(forward, "__code__", None)
+    if code is None or code.co_flags & inspect.CO_VARARGS:  # Scripted or decorated: there is no telling.
+        return True
+    return code.co_argcount - inspect.ismethod(forward) - len(forward.__defaults__ or ()) > 1

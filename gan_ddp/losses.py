@@ -1,0 +1,5 @@
+"""Adversarial losses, for a loop of your own."""
+
+from gan_ddp.objectives.operations import Hinge, LeastSquares, NonSaturating, Relativistic, Wasserstein
+
+__all__ = ["Hinge", "LeastSquares", "NonSaturating", "Relativistic", "Wasserstein"]

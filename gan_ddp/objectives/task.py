@@ -1,0 +1,195 @@
+"""A task says what is being learnt. A scene plays it out on one micro-batch."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gan_ddp.config.schema import PositiveCount
+from gan_ddp.contracts import Side, call, returns_styles, takes_parts
+from gan_ddp.distributed.global_mean import widen
+from gan_ddp.errors import UserError
+from gan_ddp.objectives.batch import Batch, Verdict
+
+
+class Task(nn.Module):
+    """As it stands, G maps the data's input to its target, and D judges the target alone. Override what differs.
+
+    Take randomness from `batch.draws`, and keep state in buffers. Weights of its own train with G.
+    """
+
+    role = "generator"
+    from_noise = False  # If so, G needs no real sample to work on.
+    higher_is_better: tuple[str, ...] = ()  # Among its `metrics`.
+
+    def prepare(self, G: Any, batch: Batch) -> Batch:
+        """Add what G is given: `latents`, `condition` or `extras`."""
+        return batch
+
+    def generate(self, G: Any, batch: Batch) -> Any:
+        """The fakes, or `(fakes, dict)` with whatever else the loss terms need."""
+        if batch.condition is None:
+            raise UserError(f"{type(self).__name__} has nothing to give G. Use pairs, or set `condition` in `prepare`.")
+        return call(G, batch.condition, batch.labels)
+
+    def discriminate(self, D: Any, samples: Tensor, batch: Batch) -> Any:
+        """D's result for real or fake samples."""
+        return call(D, samples, batch.labels)
+
+    def generator_terms(self, scene: "Scene") -> dict[str, Tensor]:
+        """Weighted means that join G's adversarial loss. Each is logged as `loss/NAME`."""
+        return {}
+
+    def infer(self, G: Any, batch: Batch) -> Tensor:
+        """What a user gets from G."""
+        return split_output(self.generate(G, batch))[0]
+
+    def preview(self, G: Any, batch: Batch) -> list[Tensor]:
+        """The pictures that stand side by side for each sample in the grid."""
+        return [each for each in (batch.condition, self.infer(G, batch), batch.reals) if each is not None]
+
+    def metrics(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Scores of what `infer` gave, a value a sample. `best.pt` follows the first."""
+        return {}
+
+
+class Generate(Task):
+    """Samples from noise."""
+
+    from_noise = True
+
+    def __init__(self, latent_dim: PositiveCount | None = None) -> None:
+        super().__init__()
+        self.latent_dim = latent_dim
+
+    def prepare(self, G: Any, batch: Batch) -> Batch:
+        if not isinstance(latent_dim := self.latent_dim or getattr(G, "latent_dim", None), int):
+            raise UserError(
+                "The generator needs an integer attribute 'latent_dim'. Give it one, or set task.latent_dim."
+            )
+        return replace(batch, latents=batch.draws.normal(latent_dim))
+
+    def generate(self, G: Any, batch: Batch) -> Tensor:
+        return call(G, batch.latents, batch.labels)
+
+    def preview(self, G: Any, batch: Batch) -> list[Tensor]:
+        return [self.infer(G, batch)]
+
+
+def split_output(output: Any) -> tuple[Tensor, dict[str, Any]]:
+    return output if isinstance(output, tuple) else (output, {})
+
+
+class Scene:
+    """The forward passes of one micro-batch, each made at most once and shared by all terms of a loss.
+
+    `generate` gives G's output. `input_gradients` names the sides whose input gradient will be asked for.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        generator: Any,
+        discriminator: Any,
+        augment: nn.Module,
+        batch: Batch,
+        generate: Callable[[], Any],
+        input_gradients: Collection[Side] = (),
+    ) -> None:
+        self.generator, self.batch = generator, batch
+        self._task, self._discriminator, self._augment, self._generate = task, discriminator, augment, generate
+        self._differentiated = set(input_gradients)
+        self._verdicts: dict[Side, Verdict] = {}
+        self._gradients: dict[Side, Tensor] = {}
+        self._judged_together = False
+
+    @cached_property
+    def reals(self) -> Tensor:
+        return self._as_input(self.batch.reals, "real")
+
+    @cached_property
+    def fakes(self) -> Tensor:
+        return self._as_input(self._output[0], "fake")
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """What the task's `generate` gave beside the fakes."""
+        return self._output[1]
+
+    def verdict(self, side: Side) -> Verdict:
+        """What D makes of the real or the fake samples."""
+        if side not in self._verdicts:
+            self._verdicts[side] = self.judge(self._samples(side), side)
+        return self._verdicts[side]
+
+    def both_verdicts(self) -> tuple[Verdict, Verdict]:
+        """On real and on fake; from one pass where D allows it, and no input gradient would be computed in vain."""
+        if takes_parts(self._discriminator) and not self._verdicts and len(self._differentiated) != 1:
+            (reals, first), (fakes, second) = self._augmented(self.reals, "real"), self._augmented(self.fakes, "fake")
+            both = first.twice()
+            if first.condition is not second.condition:
+                both.condition = torch.cat([first.condition, second.condition])
+            result = self._task.discriminate(self._discriminator.given(parts=2), torch.cat([reals, fakes]), both)
+            self._verdicts["real"], self._verdicts["fake"] = Verdict.of(result, 2 * len(reals)).halves()
+            self._judged_together = True
+        return self.verdict("real"), self.verdict("fake")
+
+    def judge(self, samples: Tensor, augmentation: str = "other") -> Verdict:
+        """D's verdict on any samples. Those judged under one name are augmented alike."""
+        samples, batch = self._augmented(samples, augmentation)
+        return Verdict.of(self._task.discriminate(self._discriminator, samples, batch), len(samples))
+
+    def logits(self, side: Side) -> Tensor:
+        """One logit a sample."""
+        return self.verdict(side).scores
+
+    def both_logits(self) -> tuple[Tensor, Tensor]:
+        real, fake = self.both_verdicts()
+        return real.scores, fake.scores
+
+    def score(self, samples: Tensor) -> Tensor:
+        return self.judge(samples).scores
+
+    def input_gradient(self, side: Side) -> Tensor:
+        """The gradient of D's logits with respect to the real or the fake samples, itself differentiable."""
+        if side not in self._differentiated:
+            raise ValueError(f"A regulariser that asks for this gradient must list {side!r} in `input_gradients`.")
+        if side not in self._gradients:
+            sides: list[Side] = ["real", "fake"] if self._judged_together else [side]
+            total = torch.stack([self.logits(each).sum() for each in sides]).sum()
+            gradients = torch.autograd.grad(total, [self._samples(each) for each in sides], create_graph=True)
+            self._gradients.update(zip(sides, gradients, strict=True))
+        return self._gradients[side]
+
+    slope = input_gradient
+
+    def generate_with_styles(self, latents: Tensor, every: int = 1) -> tuple[Tensor, Tensor]:
+        """Images, and the styles that made them, for every n-th latent. Without styles, the latents stand in."""
+        latents, labels = latents[::every], None if self.batch.labels is None else self.batch.labels[::every]
+        if returns_styles(self.generator):
+            images, styles = call(self.generator, latents, labels, return_styles=True)
+        else:
+            styles = latents.detach().requires_grad_()
+            images = call(self.generator, styles, labels)
+        return widen(images), styles
+
+    @cached_property
+    def _output(self) -> tuple[Tensor, dict[str, Any]]:
+        return split_output(self._generate())
+
+    def _samples(self, side: Side) -> Tensor:
+        return self.reals if side == "real" else self.fakes
+
+    def _as_input(self, samples: Tensor, side: Side) -> Tensor:
+        samples = samples.to(self.batch.reals.dtype)
+        return samples.detach().requires_grad_() if side in self._differentiated else samples
+
+    def _augmented(self, samples: Tensor, name: str) -> tuple[Tensor, Batch]:
+        """A condition of the same size is transformed alike, so that D sees a pair that still fits."""
+        batch = self.batch
+        if batch.condition is not None and batch.condition.shape[2:] == samples.shape[2:]:
+            batch = replace(batch, condition=self._augment(batch.condition, batch.draws.fork(name)))
+        return self._augment(samples, batch.draws.fork(name)), batch

@@ -1,0 +1,21 @@
+"""Tasks by name."""
+
+from typing import Any
+
+from gan_ddp.config.registry import Registry
+from gan_ddp.config.schema import TaskConfig
+from gan_ddp.errors import UserError
+from gan_ddp.objectives.task import Generate, Task
+
+__all__ = ["Generate", "Task"]
+
+TASKS: Registry[Task] = Registry("task", {"generate": Generate})
+
+
+def build_task(config: TaskConfig, supplied: Task | None = None, **context: Any) -> Task:
+    task = TASKS.build(config.name, config.arguments, "task", **context) if supplied is None else supplied
+    if not isinstance(task, Task):
+        raise UserError(
+            f"A task must be an instance of a subclass of gan_ddp.Task, and this is a {type(task).__name__}."
+        )
+    return task

@@ -1,0 +1,49 @@
+"""Every private name of torch that the package uses. `tests/test_torch_internals.py` pins what each one does."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+
+__all__ = ["BatchNorm"]
+
+
+def add_each_(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    torch._foreach_add_(list(targets), list(values))
+
+
+def copy_each_(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(values))
+
+
+def divide_each_(targets: Sequence[Tensor], divisor: Tensor) -> None:
+    torch._foreach_div_(list(targets), divisor)
+
+
+def lerp_each_(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(list(targets), list(ends), weight)
+
+
+def norm_of_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors))
+
+
+def zero_each_(targets: Sequence[Tensor]) -> None:
+    torch._foreach_zero_(list(targets))
+
+
+def cpu_has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def onednn_linear(rows: Tensor, matrix: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, matrix, None, "none", [], "")
+
+
+def backward_reaches(node: torch.autograd.graph.Node) -> bool:
+    """Whether the backward pass that is running will execute a node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # Raised for a leaf that `autograd.grad` was asked about.
+        return True

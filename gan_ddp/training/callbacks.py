@@ -1,0 +1,116 @@
+"""The run as callbacks see it. Logging, scoring, previews and saving are callbacks like a user's."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any, SupportsFloat
+
+import torch
+from torch import nn
+
+from gan_ddp.errors import UserError, suggest
+from gan_ddp.objectives.wrapped import unwrap
+from gan_ddp.training.trainer import Trainer
+
+HOOKS = ("on_start", "on_step", "on_evaluation", "on_end")
+_OF_THIS_LAUNCH = ("images_per_second", "peak_gpu_bytes")
+
+
+class Run:
+    def __init__(self, trainer: Trainer, path: Path) -> None:
+        self.trainer, self.path, self.group = trainer, path, trainer.strategy.group
+        self.rank, self.world_size = self.group.rank, self.group.size
+        self.generator = unwrap(trainer.strategy.nets["generator"])
+        self.discriminator = unwrap(trainer.strategy.nets["discriminator"])
+        self.is_stopping = False  # The ranks have agreed that this step is the launch's last.
+        self.ends_early = False
+        self.measured: dict[str, float] = {}  # At this step.
+        self.due: dict[str, float] = {}  # Those that an interval called for, and not only the run's end.
+        self._earlier: dict[str, float] = {}
+        self._logged: dict[str, float] = {}
+        self._wants_to_stop = False
+        self._callbacks: Sequence[Any] = ()
+
+    @property
+    def step(self) -> int:
+        return self.trainer.step
+
+    @property
+    def averaged_generator(self) -> nn.Module:
+        return self.trainer.ema.calibrated()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest value of everything measured so far. They are the same on all ranks."""
+        return self._earlier | self.measured
+
+    @property
+    def finished(self) -> bool:
+        return self.trainer.finished or self.ends_early
+
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """Add a number to this step's metrics. Where several ranks log a name, their mean is taken."""
+        if not isinstance(name, str) or name == "step":
+            raise UserError(f"A callback cannot log under the name {name!r}. Give another string.")
+        self._logged[name] = float(value.detach() if isinstance(value, torch.Tensor) else value)
+
+    def stop(self) -> None:
+        """Make all ranks save and return after this step. One rank's call is enough."""
+        self._wants_to_stop = True
+
+    def report(self, metrics: dict[str, float], due: bool) -> None:
+        """What is measured only because the run ends steers nothing, so that an extended run equals a longer one."""
+        self.measured |= metrics
+        if due:
+            self.due |= metrics
+            self._earlier |= metrics
+
+    def proceed(self, watchers: Sequence[Any], recorders: Sequence[Any]) -> None:
+        """Train to the end or to a stop. The ranks agree on what `watchers` ask for, and `recorders` then act on it."""
+        self._callbacks = [*watchers, *recorders]
+        self.notify("on_start")
+        for _ in self.trainer.steps():
+            self.measured, self.due = {}, {}
+            self.notify("on_step", watchers)
+            self._agree()
+            self.notify("on_step", recorders)
+            if self.is_stopping:
+                break
+        self.notify("on_end", watchers)
+        self._agree()
+        self.notify("on_end", recorders)
+
+    def notify(self, hook: str, callbacks: Sequence[Any] | None = None) -> None:
+        for callback in self._callbacks if callbacks is None else callbacks:
+            if method := getattr(callback, hook, None):
+                method(self)
+
+    def state_dict(self) -> dict[str, float]:
+        return {name: value for name, value in self._earlier.items() if name not in _OF_THIS_LAUNCH}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._earlier = dict(state)
+
+    def _agree(self) -> None:
+        stops, logs = self.group.sum_(torch.tensor([self._wants_to_stop, len(self._logged)])).tolist()
+        self.is_stopping = bool(stops) or self.finished
+        if logs:
+            values = defaultdict(list)
+            for logged in self.group.gather(self._logged):
+                for name, value in logged.items():
+                    values[name].append(value)
+            self._logged = {}
+            self.report({name: fmean(each) for name, each in values.items()}, due=True)
+
+
+def check_callbacks(callbacks: Any) -> list[Any]:
+    """A misspelt hook would never be called."""
+    callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [] if callbacks is None else [callbacks]
+    for callback in callbacks:
+        if isinstance(callback, type):
+            raise UserError(f"The callback {callback.__name__} is a class. Pass an instance: {callback.__name__}().")
+        if not any(callable(getattr(callback, hook, None)) for hook in HOOKS):
+            typed = next((name for name in dir(callback) if name.startswith("on_")), "")
+            raise UserError(f"The callback {type(callback).__name__} has no method to call. {suggest(typed, HOOKS)}")
+    return callbacks

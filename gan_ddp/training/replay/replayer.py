@@ -1,0 +1,129 @@
+"""Deciding, on all ranks together, whether updates are replayed."""
+
+import gc
+import os
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from gan_ddp import console
+from gan_ddp.config.schema import TrainConfig
+from gan_ddp.data import cache_root
+from gan_ddp.errors import UserError, first_line
+from gan_ddp.training.callbacks import Run
+from gan_ddp.training.replay.capture import capture
+from gan_ddp.training.replay.freezing import Attributes, NotReplayable
+from gan_ddp.training.replay.rehearsal import Rehearsal, parts_of
+from gan_ddp.training.trainer import Trainer, plan_phases
+
+
+class Replayer:
+    """As a callback, it notices when Python changes under a trace. `own_parts` means that none is a user's."""
+
+    def __init__(self, trainer: Trainer, config: TrainConfig, own_parts: bool) -> None:
+        self._trainer, self._config, self._own_parts, self._group = trainer, config, own_parts, trainer.strategy.group
+        self._on_cuda = self._group.device.type == "cuda"
+        self._attributes: Attributes | None = None
+        self._refusal: UserError | None = None
+        self.largest_error = 0.0  # Against the eager updates, on this rank.
+
+    def start(self, watch: bool = False) -> None:
+        """`watch` says that callbacks may change the parts."""
+        config = self._config
+        if config.replay is True or config.compile or (config.replay == "auto" and self._on_cuda and self._own_parts):
+            if reason := self._try():
+                self._give_up(reason)
+            elif self._group.any(watch or not self._own_parts):
+                self._attributes = Attributes(parts_of(self._trainer))
+        elif config.replay == "auto" and self._on_cuda:
+            console.say("Updates run eagerly, as some parts are your own. train.replay=true tries to replay them.")
+        if self._refusal:
+            raise self._refusal
+        if self._on_cuda and not (self._trainer.replayed or config.deterministic):
+            console.say("The first steps are slow while cuDNN autotunes its convolutions.")
+
+    def on_start(self, run: Run) -> None:
+        if self._change():
+            self.close()
+            self.start(watch=True)
+
+    def on_step(self, run: Run) -> None:
+        if changed := self._change():
+            self._give_up(f"{changed} changed after step {run.step}, and a trace would freeze it")
+            if self._refusal:
+                run.stop()
+
+    def on_end(self, run: Run) -> None:
+        if self._refusal and not run.finished:
+            raise self._refusal
+
+    def close(self) -> None:
+        """Give the graphs' memory back."""
+        self._trainer.replayed, self._attributes = {}, None
+        if self._on_cuda:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _try(self) -> str | None:
+        """Why updates cannot be replayed, or None once they are."""
+        trainer, config, parts = self._trainer, self._config, parts_of(self._trainer)
+        phases = plan_phases(
+            parts["generator"], parts["discriminator"], trainer.objective, config.d_steps, config.reuse_fakes
+        )
+        rehearsal = self._group.together(
+            lambda: Rehearsal(trainer, phases, self._own_parts) if trainer.feed.shard.size else None
+        )
+        autotuning = ", while cuDNN autotunes" * (self._on_cuda and not config.deterministic)
+        stages: dict[str, Callable[[Rehearsal], None]] = {
+            f"Running each update eagerly{autotuning}": Rehearsal.run_eagerly,
+            "Tracing the updates": Rehearsal.trace,
+        }
+        if config.compile:
+            folder = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root() / "compiled"))
+            stages[f"Compiling them, which takes minutes unless {folder} has them"] = Rehearsal.compile
+        if self._on_cuda and config.replay is not False:
+            stages["Capturing them as CUDA graphs"] = self._capture
+        for doing, stage in stages.items():
+            with console.stage(doing):
+                reasons = self._group.gather(self._group.together(partial(self._attempt, stage, rehearsal)))
+            if any(reasons):
+                return next(filter(None, reasons))
+        trainer.replayed = {update.phase.name: update for update in rehearsal.updates} if rehearsal else {}
+        error = max(self._group.gather(self.largest_error))
+        console.say(f"Updates are replayed. They match eager ones {f'to {error:.0e}' if error else 'bit for bit'}.")
+        return None
+
+    def _attempt(self, stage: Callable[[Rehearsal], None], rehearsal: Rehearsal | None) -> str | None:
+        if rehearsal is None:  # A server computes no gradients.
+            return None
+        try:
+            stage(rehearsal)
+            if rehearsal.programs:
+                self.largest_error = rehearsal.check()
+        except NotReplayable as error:
+            return str(error)
+        except Exception as error:  # Tracer, compiler and driver each have errors of their own.
+            return f"{type(error).__name__}: {first_line(error)}"
+        return None
+
+    def _capture(self, rehearsal: Rehearsal) -> None:
+        targets = {node.target for program in rehearsal.programs for node in program.calls}
+        if self._config.replay == "auto" and torch.ops.gan_ddp.mean_over_ranks.default in targets:
+            raise NotReplayable("the ranks communicate inside an update; train.replay=true tries to capture that too")
+        with rehearsal.undone():
+            capture(rehearsal.updates)
+
+    def _give_up(self, reason: str) -> None:
+        self.close()
+        if self._config.replay is True:
+            self._refusal = UserError(
+                f"The updates cannot be replayed: {reason}. Change that, or set train.replay=auto."
+            )
+        else:
+            console.warn(f"Updates run eagerly{' and uncompiled' * self._config.compile}: {reason}.")
+
+    def _change(self) -> str | None:
+        if self._attributes is None or not self._group.any(bool(changed := self._attributes.first_change())):
+            return None
+        return next(filter(None, self._group.gather(changed)))

@@ -1,0 +1,80 @@
+"""Callbacks that measure the training statistics, and write what was measured."""
+
+import time
+
+import torch
+
+from gan_ddp import console
+from gan_ddp.evaluation.health import DominanceWatch
+from gan_ddp.runs.journal import Journal
+from gan_ddp.training.callbacks import Run
+from gan_ddp.training.scoring import Scorer
+
+ALWAYS_LOGGED = {"grad_norm/d", "grad_norm/g", "lr/d", "lr/g", "images_per_second", "skipped_updates"}
+
+
+class Meter:
+    """Means over all ranks, every so many steps and at the last."""
+
+    def __init__(self, every: int) -> None:
+        self._every = every
+
+    def on_start(self, run: Run) -> None:
+        self._timed_step, self._timed_at = run.step, time.perf_counter()
+
+    def on_step(self, run: Run) -> None:
+        trainer, due = run.trainer, run.step % self._every == 0
+        if not (due or run.finished) or run.step == self._timed_step:
+            return
+        trainer.guard.check(run.step)
+        means = trainer.statistics.means(run.group)
+        now = time.perf_counter()
+        rate = (run.step - self._timed_step) * trainer.feed.shard.batch_size / (now - self._timed_at)
+        self._timed_step, self._timed_at = run.step, now
+        rates = {f"lr/{role[0]}": options["lr"] for role, options in trainer.strategy.options.items()}
+        if run.group.device.type == "cuda":
+            means["peak_gpu_bytes"] = max(run.group.gather(torch.cuda.max_memory_allocated()))
+        run.report(means | rates | trainer.strategy.counters | {"images_per_second": run.group.share(rate)}, due)
+        if due:
+            trainer.statistics.clear()
+
+    on_evaluation = on_step  # An evaluation may make this step the last.
+
+
+class Recorder:
+    """Writes to the run folder and the screen. Only the leader has a `journal`."""
+
+    def __init__(self, journal: Journal | None, bar: console.Task, scorer: Scorer | None) -> None:
+        self._journal, self._bar, self._scorer = journal, bar, scorer
+        self._dominance = DominanceWatch()
+        self._written: dict[str, float] = {}
+
+    def on_step(self, run: Run) -> None:
+        self._written = {}
+        self.on_end(run)
+        self._bar.advance(note=_summary(run.measured) if "images_per_second" in run.measured else None)
+
+    def on_end(self, run: Run) -> None:
+        if new := {name: value for name, value in run.measured.items() if name not in self._written}:
+            self._written |= new
+            run.group.on_leader(lambda: self._write(new, run.step))
+
+    def _write(self, metrics: dict[str, float], step: int) -> None:
+        assert self._journal is not None
+        scorer = self._scorer if self._scorer and self._scorer.metric in metrics else None
+        self._journal.add_metrics(metrics, step, scorer.protocol if scorer else None)
+        if scorer:
+            console.say(f"Step {step}: {scorer.metric} is {metrics[scorer.metric]:.4g}.")
+        if "loss/d" in metrics:
+            warn(self._journal, self._dominance.update(metrics), step)
+
+
+def warn(journal: Journal, message: str | None, step: int) -> None:
+    if message is not None:
+        console.warn(f"Step {step}: {message}")
+        journal.add_text("warnings", message, step)
+
+
+def _summary(metrics: dict[str, float]) -> str:
+    losses = [f"{name} {value:.3f}" for name, value in metrics.items() if name.startswith("loss/")]
+    return "  ".join([f"{metrics['images_per_second']:,.0f} images/s", *losses])
