@@ -13,33 +13,17 @@ from gan_ddp.runs.checkpoint_file import files_by_step, step_name
 from gan_ddp.runs.folder import writing
 from gan_ddp.runs.pictures import save_png
 
-_LAYOUT = {
-    "Training": {
-        "Losses": ["Multiline", ["^loss/"]],
-        "D's scores": ["Multiline", ["^score/real", "^score/fake"]],
-        "Gradient norms": ["Multiline", ["^grad_norm/"]],
-        "Learning rates": ["Multiline", ["^lr/"]],
-        "Images a second": ["Multiline", ["^images_per_second"]],
-    },
-    "Quality": {
-        "Fidelity and variety": ["Multiline", ["^eval/(precision|recall|density|coverage)"]],
-        "Sliced Wasserstein distance": ["Multiline", ["^eval/sliced_wasserstein"]],
-    },
-}
-
 
 class Journal:
     def __init__(self, run_dir: Path, done: int, config_text: str) -> None:
         # Only the leader pays for this import.
-        from torch.utils.tensorboard import SummaryWriter
+        from gan_ddp.runs.dashboard import Dashboard
 
         self._run_dir, self._metrics = run_dir, run_dir / "metrics.jsonl"
         with writing(run_dir):
             (run_dir / "samples").mkdir(exist_ok=True)
             self._forget_after(done)
-            self._board = SummaryWriter(str(run_dir / "tensorboard"), purge_step=done + 1)
-            if done == 0:
-                self._board.add_custom_scalars(_LAYOUT)
+            self._board = Dashboard(run_dir / "tensorboard", done, config_text)
         self._first_launch = done == 0
         self.add_text("config", indent(config_text, "    "), done + 1)
 
@@ -58,9 +42,7 @@ class Journal:
         with writing(self._metrics), self._metrics.open("a") as file:
             file.write(json.dumps(line | ({"eval/protocol": protocol} if protocol else {})) + "\n")
         with writing(self._run_dir / "tensorboard"):
-            for name, value in metrics.items():
-                self._board.add_scalar(name, value, step)
-            self._board.flush()
+            self._board.add_scalars(metrics, step)
 
     def add_samples(self, grid: Tensor, step: int) -> None:
         path = self._run_dir / "samples" / step_name(step, ".png")
@@ -75,12 +57,10 @@ class Journal:
     def add_text(self, name: str, text: str, step: int) -> None:
         with writing(self._run_dir / "tensorboard"):
             self._board.add_text(name, text, step)
-            self._board.flush()
 
     def _add_picture(self, name: str, picture: Tensor, step: int) -> None:
         with writing(self._run_dir / "tensorboard"):
-            self._board.add_image(name, picture, step)
-            self._board.flush()
+            self._board.add_picture(name, picture, step)
 
     def _forget_after(self, done: int) -> None:
         for step, grid in files_by_step(self._run_dir / "samples", ".png"):
