@@ -4,6 +4,7 @@ import pytest
 from picture_files import greys, named, write_files
 
 from gan_ddp import UserError, load_dataset
+from gan_ddp.data.labels.tables import read_table
 
 IMAGES = {"a.png": 10, "more/b c.png": 20, unicodedata.normalize("NFD", "été.png"): 30}
 EXPECTED = {10: "cat", 20: "dog", 30: "café"}
@@ -14,6 +15,10 @@ SAME_AS_CLEAN = {
     "clean": CSV,
     "byte-order mark and CRLF": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16 with tabs": CSV.replace(",", "\t").encode("utf-16"),
+    "UTF-16 without a mark": CSV.encode("utf-16-le"),
+    "big-endian UTF-16 without a mark": CSV.encode("utf-16-be"),
+    "UTF-32": CSV.encode("utf-32"),
+    "DOS end-of-file mark": CSV + "\x1a",
     "Windows-1252": CSV.encode("cp1252"),
     "semicolons": "sep=;\n" + CSV.replace(",", ";"),
     "title and empty rows": "Pets, 2024\n\n" + CSV.replace("\n", "\n,\n\n"),
@@ -35,6 +40,27 @@ def test_csv_as_people_save_it(tmp_path, variant, capsys):
 @pytest.mark.parametrize("text", [JSONL, "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace("label", "Label")])
 def test_jsonl(tmp_path, text):
     assert named(load_dataset(write_files(tmp_path, IMAGES | {"Metadata.jsonl": text}), 4)) == EXPECTED
+
+
+def labels_read_back(labels, encoding):
+    rows = "".join(f"img_{number:04d}.jpg,{label}\n" for number, label in enumerate(labels))
+    return [row.label for row in read_table("metadata.csv", f"file_name,label\n{rows}".encode(encoding), None)]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("name", ["thé", "niño", "árbol", "Émile", "maçã", "lunedì", "Signý", "bœuf", "Käse", "5€"])
+def test_one_accented_name_is_not_taken_for_another_script(name, encoding):
+    for labels in ([name, "horse"], ["cat", name, "dog"] * 10):
+        assert labels_read_back(labels, encoding) == labels
+
+
+@pytest.mark.parametrize(
+    ("labels", "encoding"),
+    [(["кошка", "собака"], "cp1251"), (["汽车", "飞机", "房子"], "gbk"), (["cat"] * 20_000 + ["café"], "cp1252")],
+    ids=["Windows-1251", "GBK", "an accent far down"],
+)
+def test_windows_code_pages(labels, encoding):
+    assert labels_read_back(labels, encoding) == labels
 
 
 def test_numbers_are_class_indices_however_they_are_spelt(tmp_path):
@@ -73,6 +99,7 @@ def test_another_column_can_be_the_label(tmp_path):
     ("name", "text", "message"),
     [
         ("metadata.csv", "", "no header"),
+        ("metadata.csv", bytes(range(256)), "Save it as UTF-8"),
         ("metadata.csv", "file_name,label\n", "no rows"),
         (
             "metadata.csv",

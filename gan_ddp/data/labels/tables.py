@@ -1,6 +1,5 @@
 """`metadata.csv`, `metadata.jsonl` and StyleGAN's `dataset.json`, as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import json
@@ -10,6 +9,8 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+import chardet
+
 from gan_ddp.errors import UserError, suggest
 
 _FILE_COLUMNS = ("filename", "file", "path", "filepath", "image", "imagepath", "imagefilename")
@@ -18,6 +19,10 @@ _BLANKS = ("", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#val
 # "1.000" stays a name: it is one in some countries, and a thousand in others.
 _NUMBER = re.compile(r"(?!.*[.,]000$)[+-]?[0-9]{1,18}([.,][0-9]+)?([eE][+-][0-9]{1,2})?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a\0"))
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Excel's plain "CSV" on Windows. A few labels are little evidence, and most further pages make Western files misread.
+# ISO 8859-10 does the opposite: without it, chardet takes some files with one accented name for Cyrillic.
+_CODE_PAGES = ("cp1252", "iso8859-10", "cp1251", "gb18030")
 
 
 class Row(NamedTuple):
@@ -57,20 +62,15 @@ def table_error(cause_and_mend: str) -> UserError:
 
 
 def _decode_text(name: str, content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in content[:2]:
-        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]  # Excel's plain "CSV" on Windows.
-    for encoding in encodings:
-        try:
-            return content.decode(encoding).translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeError:
-            continue
-    raise table_error(f"Cannot tell the text encoding of '{name}'. Save it as UTF-8")
+    content = content.removesuffix(b"\x1a")  # DOS's end-of-file mark makes a short file look binary.
+    found = chardet.detect(
+        content, max_bytes=len(content) + 1, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False
+    )
+    try:
+        text = content.decode(found["encoding"])  # type: ignore[arg-type]
+    except (TypeError, UnicodeError):  # Binary content has no encoding.
+        raise table_error(f"Cannot tell the text encoding of '{name}'. Save it as UTF-8 with no NUL bytes") from None
+    return text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _key(column: str) -> str:
