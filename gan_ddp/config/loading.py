@@ -1,12 +1,12 @@
 """Reading a configuration: schema defaults, then a YAML file, then `key=value` overrides."""
 
-import codecs
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
+from deepmerge import STRATEGY_END, Merger
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
@@ -22,6 +22,8 @@ _RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE
 # Paths are taken as typed: YAML would read `007` as 7, and cut `my photos #2` short.
 _PATH_KEYS = {"run.dir", "run.init_from", "data.source", "data.cache_dir", "eval.weights", "strategy.url"}
 _KEPT_WHEN_RENAMED = {"lr", "regularizers", "warmup_steps"}
+# Sections merge, `{}` empties one, and all else replaces. OmegaConf's merge ignores `{}` and won't change a type.
+_MERGER = Merger([(dict, [lambda _, __, old, new: STRATEGY_END if new else {}, "merge"])], ["override"], ["override"])
 
 
 def list_recipes() -> list[str]:
@@ -36,7 +38,7 @@ def load_config(recipe_or_file: str | Path | None = None, overrides: Iterable[st
     for change in changes:
         _drop_arguments_of_renamed(values, change, Config().model_dump())
     for change in changes:
-        _merge(values, change)
+        _MERGER.merge(values, change)
     if isinstance(values.setdefault("run", {}), dict) and values["run"].get("dir") is None:
         values["run"]["dir"] = _default_run_dir(path.stem, changes)
     try:
@@ -61,11 +63,11 @@ def _locate(name: str) -> Path:
 def _read(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = yaml.reader.Reader(raw).prefix(len(raw)).strip("\ufeff\0")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{path} is not UTF-8 text: {error.reason}. Save it again as UTF-8.") from None
     # Editors leave tabs at the ends of lines, and text pasted from a web page brings no-break spaces.
     text = "\n".join(line.rstrip() for line in text.replace("\N{NO-BREAK SPACE}", " ").splitlines())
     try:
@@ -106,14 +108,6 @@ def _drop_arguments_of_renamed(values: dict[str, Any], change: dict[str, Any], d
     for key, below in change.items():
         if all(isinstance(level, dict) for level in (below, values.get(key), defaults.get(key))):
             _drop_arguments_of_renamed(values[key], below, defaults[key])
-
-
-def _merge(values: dict[str, Any], change: dict[str, Any]) -> None:
-    for key, value in change.items():
-        if value and isinstance(value, dict) and isinstance(values.get(key), dict):
-            _merge(values[key], value)
-        else:
-            values[key] = value
 
 
 def _default_run_dir(recipe: str, changes: list[dict[str, Any]]) -> str:

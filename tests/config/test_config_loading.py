@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gan_ddp import UserError, load_config
+from gan_ddp.cli.arguments import parse_arguments
 from gan_ddp.config.loading import list_recipes
 from gan_ddp.config.stored import hide_password, to_yaml
 
@@ -27,6 +28,7 @@ def test_overrides_beat_the_file_which_beats_the_defaults(tmp_path):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        ("\ufeff" + CLEAN.replace("\n", "\t\r\n")).encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\t\n\n"),
         CLEAN.replace("  ", "\N{NO-BREAK SPACE}" * 2),
@@ -89,6 +91,33 @@ def test_renaming_a_component_drops_the_old_arguments_in_any_order():
     assert config.model.args == {}
     assert list(config.loss.regularizers) == ["r1"]
     assert load_config("dcgan", ["model.name=dcgan"]).model.args["width"] == 64
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("model.args.a.c=2", {"a": {"b": 1, "c": 2}, "sizes": [1, 2]}),
+        ("model.args={a: {c.d: 2, 3: 4}}", {"a": {"b": 1, "c.d": 2, 3: 4}, "sizes": [1, 2]}),
+        ("model.args={}", {}),
+        ("model={args: {a: {}}}", {"a": {}, "sizes": [1, 2]}),
+        ("model.args={a: [5], sizes: {b: 6}}", {"a": [5], "sizes": {"b": 6}}),
+        ("model.args={a: 5, sizes: [3]}", {"a": 5, "sizes": [3]}),
+        ("model.args.a=null", {"a": None, "sizes": [1, 2]}),
+    ],
+)
+def test_sections_merge_and_all_else_replaces(tmp_path, override, expected):
+    assert load(tmp_path, "model: {args: {a: {b: 1}, sizes: [1, 2]}}", override).model.args == expected
+
+
+def test_an_override_below_an_interpolation_leaves_its_source_alone(tmp_path):
+    content = "optim:\n  generator: {lr: 0.1}\n  discriminator: ${optim.generator}\n"
+    optim = load(tmp_path, content, "optim.discriminator.lr=0.2").optim
+    assert (optim.generator.lr, optim.discriminator.lr) == (0.1, 0.2)
+
+
+def test_arg_options_read_like_overrides():
+    pairs = ["crop.top=1", "crop.left=2e-1", "split=test"]
+    assert parse_arguments(pairs) == load_config(None, [f"data.args.{pair}" for pair in pairs]).data.args
 
 
 def test_paths_are_taken_as_typed_and_name_the_default_folder():
