@@ -18,7 +18,6 @@ SAME_AS_CLEAN = {
     "UTF-16 without a mark": CSV.encode("utf-16-le"),
     "big-endian UTF-16 without a mark": CSV.encode("utf-16-be"),
     "UTF-32": CSV.encode("utf-32"),
-    "DOS end-of-file mark": CSV + "\x1a",
     "Windows-1252": CSV.encode("cp1252"),
     "semicolons": "sep=;\n" + CSV.replace(",", ";"),
     "title and empty rows": "Pets, 2024\n\n" + CSV.replace("\n", "\n,\n\n"),
@@ -61,6 +60,10 @@ def test_one_accented_name_is_not_taken_for_another_script(name, encoding):
 )
 def test_windows_code_pages(labels, encoding):
     assert labels_read_back(labels, encoding) == labels
+
+
+def test_a_dos_end_of_file_mark_is_not_taken_for_binary_content():
+    assert read_table("metadata.csv", b"file_name,label\r\na.png,cat\r\n\x1a", None)[0].label == "cat"
 
 
 def test_numbers_are_class_indices_however_they_are_spelt(tmp_path):
