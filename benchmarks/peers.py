@@ -160,7 +160,7 @@ def eager(config: Config) -> None:
     sys.path.append(str(Path(__file__).parents[1] / "tests" / "models"))
     from plain_nets import PLAIN
 
-    from gan_ddp.objectives.losses import LOSSES
+    from gan_ddp.objectives.operations import LOSSES
 
     nets = get_model(config.model.name, config.data.resolution, 3, 0, **config.model.args)
     G, D = (wrap(Stock(net, function)) for net, function in zip(nets, PLAIN[config.model.name], strict=True))

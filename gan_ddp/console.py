@@ -35,6 +35,15 @@ def report_error(message: str) -> None:
 
 
 @contextmanager
+def silenced() -> Iterator[None]:
+    was_quiet, _console.quiet = _console.quiet, True
+    try:
+        yield
+    finally:
+        _console.quiet = was_quiet
+
+
+@contextmanager
 def stage(doing: str) -> Iterator[None]:
     """Say what is about to take time, and how much it took if that was long."""
     say(f"{doing}...")

@@ -1,6 +1,8 @@
 """Every private name of torch that the package uses. `tests/test_torch_internals.py` pins what each one does."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,3 +49,11 @@ def backward_reaches(node: torch.autograd.graph.Node) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # Raised for a leaf that `autograd.grad` was asked about.
         return True
+
+
+def one_fake_mode() -> AbstractContextManager[Any]:
+    """Otherwise `make_fx` makes a new one for each value that it notes, which doubles its time."""
+    from torch._guards import TracingContext, tracing
+    from torch._subclasses import FakeTensorMode
+
+    return tracing(TracingContext(FakeTensorMode(allow_non_fake_inputs=True)))

@@ -3,16 +3,21 @@
 import json
 import multiprocessing
 import os
+import pickle
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
 import torch
+from toys import Kill
 
+import gan_ddp
 from gan_ddp.cli.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -33,6 +38,17 @@ TOY = [
     "eval.every=0",
     "log.every=2",
 ]
+
+
+def narrowed(recipe):
+    """Overrides that make a recipe tiny, and leave it all its techniques."""
+    common = ["model.args.width=8", "data.resolution=16", "train.batch_size=4", "train.micro_batch_size=null"]
+    own = {
+        "stylegan2_ada": ["loss.regularizers={r1: {every: 3}, path_length: {every: 2}}", "augment.probability=0.5"],
+        "r3gan": ["model.args.blocks=1", "train.burn_in=1", "augment.probability=0.3"],
+        **{name: ["train.d_steps=2"] for name in ("biggan", "sngan", "wgan_gp")},
+    }
+    return [*common, *own.get(recipe, [])]
 
 
 def free_port():
@@ -119,6 +135,26 @@ def start(run_dir, *overrides, ranks=1, base=TOY, environment=None):
 def train(run_dir, *overrides, ranks=1, base=TOY):
     """Train to the end, and return the last checkpoint."""
     start(run_dir, *overrides, ranks=ranks, base=base).expect(0)
+    return latest(run_dir)
+
+
+def _train_from_python(arguments):
+    recipe, overrides, objects = pickle.loads(arguments)
+    gan_ddp.train(gan_ddp.load_config(recipe, overrides), **objects)
+
+
+def start_python(run_dir, *overrides, ranks=1, recipe=None, **objects):
+    """`gan_ddp.train` on each rank, with copies of the objects: multiprocessing's own pickling would share them."""
+    return Job(_train_from_python, pickle.dumps((recipe, [*overrides, f"run.dir={run_dir}"], objects)), ranks=ranks)
+
+
+def kill_and_resume(run_dir, *overrides, callbacks=(), **options):
+    """Train with a SIGKILL after step 3, launch again, and return the last checkpoint."""
+    callbacks = [*callbacks, Kill(3, run_dir.with_suffix(".killed"))]
+    launch = partial(start_python, run_dir, *overrides, "checkpoint.every=2", callbacks=callbacks, **options)
+    job = launch()
+    assert job.wait()[0] == -signal.SIGKILL, job.output
+    assert "from step 2" in launch().expect(0)
     return latest(run_dir)
 
 

@@ -93,6 +93,19 @@ def distance_from_stripes(images):
     return (images.mean(0) - Stripes.pattern() * 75 / 127.5).abs().mean().item()
 
 
+class Kill:
+    """A callback that kills its rank after a step, once."""
+
+    def __init__(self, step, marker):
+        self.step, self.marker = step, Path(marker)
+
+    def on_step(self, run):
+        if run.step == self.step and run.rank == 0 and not self.marker.exists():
+            self.marker.touch()
+            _let_checkpoints_land()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
 class Saboteur(nn.Module):
     """A regulariser that adds nothing, but does its `deed` on some ranks, from one step to another."""
 

@@ -2,8 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -25,11 +25,12 @@ from gan_ddp.objectives.task import Task
 from gan_ddp.stored.fine_tuning import freeze_first_layers
 from gan_ddp.strategies.base import Strategy, StrategySetup
 from gan_ddp.strategies.optimizers import OptimizerFactory, optimizer_factory
+from gan_ddp.strategies.registry import build_strategy
 from gan_ddp.tasks import build_task
 from gan_ddp.training.ema import AveragedGenerator, copy_of
 from gan_ddp.training.feed import Feed, Shard
 from gan_ddp.training.guards import SkipGuard
-from gan_ddp.training.machine import Precision, contiguous_inputs
+from gan_ddp.training.machine import Precision, contiguous_inputs, tuned
 from gan_ddp.training.preflight import Findings, check_combination, check_nets, try_out
 from gan_ddp.training.schedules import Schedule
 from gan_ddp.training.statistics import Statistics
@@ -142,6 +143,16 @@ def prepare(
         precision.place(net, config.train.channels_last)
     parts = Components(data, num_classes, shard, precision, nets, spare, objective, optimizers, schedule, findings)
     return config, parts
+
+
+@contextmanager
+def bare_trainer(config: Config, world: Group) -> Iterator[Trainer]:
+    """A trainer with no run folder and no callbacks, for checks and benchmarks."""
+    with ExitStack() as cleanup:
+        cleanup.enter_context(tuned(config.train, world))
+        strategy = build_strategy(config.strategy, world)
+        cleanup.push(lambda failure, *_: strategy.close(failed=failure is not None))
+        yield assemble(*prepare(config, strategy, world), strategy, cleanup)
 
 
 def _changed(config: Config, section: str, **values: object) -> Config:

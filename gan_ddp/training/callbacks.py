@@ -21,6 +21,7 @@ class Run:
     def __init__(self, trainer: Trainer, path: Path) -> None:
         self.trainer, self.path, self.group = trainer, path, trainer.strategy.group
         self.rank, self.world_size = self.group.rank, self.group.size
+        self.device, self.dtype = trainer.precision.device, trainer.precision.dtype
         self.generator = unwrap(trainer.strategy.nets["generator"])
         self.discriminator = unwrap(trainer.strategy.nets["discriminator"])
         self.is_stopping = False  # The ranks have agreed that this step is the launch's last.

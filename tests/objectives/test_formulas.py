@@ -9,7 +9,7 @@ from torch import nn
 from gan_ddp import Batch, DiscriminatorOperation, GeneratorOperation
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
-from gan_ddp.objectives.losses import LOSSES
+from gan_ddp.objectives.operations import LOSSES
 from gan_ddp.objectives.regularizers import R1, R2, GradientPenalty, LeCam, PathLength
 
 

@@ -7,18 +7,21 @@ from toys import sabotage
 from gan_ddp.distributed.world import join_world
 from gan_ddp.objectives.batch import Result
 from gan_ddp.strategies.adascale import AdaScaleStrategy
-from gan_ddp.strategies.base import ROLES, Plan
+from gan_ddp.strategies.base import ROLES, StrategySetup
 
 
 def check_gain(independent):
     """A linear net's gradient is its input, so we choose each micro-batch's. Two ranks of four make a scale of 8."""
     with join_world("cpu") as world:
-        strategy = AdaScaleStrategy(world, 1, False, False)
+        strategy = AdaScaleStrategy(world, 1, False)
+        strategy.check("run", micro_batches=4)
         nets = [strategy.wrap(nn.Linear(5000, 1, bias=False), False) for _ in ROLES]
         sgd = dict.fromkeys(ROLES, torch.optim.SGD)
-        strategy.build_optimizers(*nets, Plan(1000, sgd, lambda *_: {"lr": 0.1}, False, nn.Module(), bool, "", ""))
+        strategy.build_optimizers(*nets, StrategySetup(sgd))
         source = torch.Generator().manual_seed(world.rank if independent else 0)
-        for _ in zip(range(20), strategy.steps(0), strict=False):
+        for step in range(1, 21):
+            strategy.set_options({role: {"lr": 0.1} for role in ROLES})
+            strategy.begin_step(step, last=False)
             inputs = (
                 torch.randn(4, 5000, generator=source)
                 if independent

@@ -1,21 +1,25 @@
-"""What a GPU needs, checked without one; and the checks that need one."""
+"""What a GPU needs. Each test runs on the CPU too, so that on CUDA only the device is new."""
 
-import json
+from contextlib import ExitStack, contextmanager
+from itertools import islice
 
 import pytest
 import torch
-from launching import TOY, assert_same_weights, metrics, train
+from launching import TOY, Job, assert_same_weights, metrics, narrowed, train
 
 import gan_ddp
 from gan_ddp.config.loading import list_recipes
 from gan_ddp.distributed.group import Group
+from gan_ddp.distributed.world import join_world
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.ddp import DDPStrategy
 from gan_ddp.training import build
 from gan_ddp.training.preflight import Findings
-from gan_ddp.training.signals import StopRequest
+from gan_ddp.training.replay import Replayer
 
-NARROW = ["model.args.width=8", "data.resolution=16", "train.batch_size=4", "train.micro_batch_size=4"]
+
+def on_cuda(*values):
+    return pytest.param(*values, "cuda", marks=pytest.mark.cuda)
 
 
 class Unwrapped(DDPStrategy):
@@ -27,76 +31,71 @@ class Unwrapped(DDPStrategy):
 @pytest.mark.parametrize("recipe", list_recipes())
 def test_a_step_runs_on_the_meta_device(recipe, monkeypatch):
     """There, mixing in a CPU tensor raises, and so does reading any value."""
-    config = gan_ddp.load_config(recipe, [*NARROW, "train.precision=fp32", "train.d_steps=1", "data.flip=true"])
+    config = gan_ddp.load_config(recipe, [*narrowed(recipe), "train.precision=fp32", "data.flip=true"])
     world = Group(device=torch.device("meta"))
-    strategy = Unwrapped(world, bucket_megabytes=1, compress_gradients=False, shared_memory=False)
-    monkeypatch.setattr(build, "try_out", lambda *_: Findings(set(), set()))
-    trainer = build.assemble(build.prepare(config, strategy, world), strategy, StopRequest())
-    for scale in strategy.loss_scales.values():
-        scale.enabled = True
-    trainer.train_step(16)  # The lazy regularisers are due too.
-    trainer.feed.close()
+    strategy = Unwrapped(world, bucket_megabytes=1, compress_gradients=False)
+    monkeypatch.setattr(build, "try_out", lambda *_: Findings())
+    with ExitStack() as cleanup:
+        trainer = build.assemble(*build.prepare(config, strategy, world), strategy, cleanup)
+        for scale in strategy.loss_scales.values():
+            scale.enabled = True
+        trainer.train_step(12)  # The lazy regularisers are due too.
     sums = trainer.statistics._sums
     assert {"loss/d", "loss/g", "grad_norm/d", "grad_norm/g"} <= {name for names in sums for name in names}
     assert all(values.is_meta for values in sums.values())
 
 
-def test_compiled_nets_match_eager_ones_under_penalties(tmp_path):
-    options = ["train.precision=fp64", "train.steps=4", "loss.name=wasserstein"]
-    options += ["loss.regularizers={gradient_penalty: {}, r1: {every: 2}, path_length: {every: 2}}"]
-    compiled = train(tmp_path / "compiled", *options, "train.compile=true", "train.profile=true", ranks=2)
-    assert_same_weights(compiled, train(tmp_path / "eager", *options), 1e-8)
-    trace = json.loads((tmp_path / "compiled" / "profile" / "rank-1.json").read_text())
-    names = {event.get("name") for event in trace["traceEvents"]}
-    assert {"phase d1", "phase g", "phase d_every_2", "backward", "optimizer", "ema", "CompiledFunction"} <= names
+def ranks_on(device):
+    return min(torch.cuda.device_count(), 2) if device == "cuda" else 2
 
 
-def gpu_ranks():
-    return min(torch.cuda.device_count(), 2)
+@pytest.mark.parametrize("device", ["cpu", on_cuda()])
+def test_the_device_reaches_the_same_weights_however_the_batch_is_split(tmp_path, device):
+    base = [*TOY, f"train.device={device}", "train.precision=fp64", "loss.regularizers.r1.every=2"]
+    whole = train(tmp_path / "whole", base=base)
+    for name, option in {"ddp": "train.replay=true", "zero": "train.replay=false"}.items():
+        options = [f"strategy.name={name}", option, "train.micro_batch_size=3"]
+        assert_same_weights(train(tmp_path / name, *options, ranks=ranks_on(device), base=base), whole, 1e-7)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("strategy", ["ddp", "zero"])
-def test_cuda_reaches_the_same_weights_however_the_batch_is_split(tmp_path, strategy):
-    base = [*TOY, "train.device=cuda", "train.precision=fp64", "loss.regularizers.r1.every=2"]
-    split = train(
-        tmp_path / "split", "train.micro_batch_size=3", f"strategy.name={strategy}", ranks=gpu_ranks(), base=base
-    )
-    assert_same_weights(split, train(tmp_path / "whole", base=base), 1e-7)
+@contextmanager
+def never_waiting(device):
+    with ExitStack() as stack:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["auto", "fp16", "fp32"])
-@pytest.mark.parametrize("recipe", list_recipes())
-def test_cuda_trains_and_resumes_every_recipe(tmp_path, recipe, precision):
-    base = [
-        "--config",
-        recipe,
-        *NARROW,
-        "train.device=cuda",
-        f"train.precision={precision}",
-        "train.sync_batchnorm=true",
-    ]
-    for steps in (16, 32):
-        assert train(tmp_path, f"train.steps={steps}", "log.every=16", ranks=gpu_ranks(), base=base)["step"] == steps
+def step_eagerly_and_replayed(recipe, device):
+    """Without autotuning, which would take most of the time."""
+    options = [*narrowed(recipe), "train.deterministic=true", "train.replay=true", "train.steps=100"]
+    config = gan_ddp.load_config(recipe, options)
+    with join_world(device) as world, build.bare_trainer(config, world) as trainer:
+        for replay in (False, True):
+            if replay:
+                Replayer(trainer, config.train, own_parts=True).start()  # It raises unless they match eager ones.
+            list(islice(trainer.steps(), 6))
+            with never_waiting(device):
+                list(islice(trainer.steps(), 6))
+        assert trainer.replayed and trainer.step == 24
+        assert trainer.statistics.means(world)["skipped_updates"] == 0
+
+
+@pytest.mark.parametrize(
+    ("recipe", "device"), [("dcgan", "cpu"), *map(on_cuda, sorted({*list_recipes()} - {"quickstart"}))]
+)
+def test_steps_replay_and_never_wait_for_the_device(recipe, device):
+    Job(step_eagerly_and_replayed, recipe, device).expect(0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "precision", "device"),
+    [("dcgan", "fp16", "cpu"), on_cuda("dcgan", "fp16"), on_cuda("stylegan2_ada", "fp32")],
+)
+def test_a_whole_run_scores_saves_and_resumes(tmp_path, recipe, precision, device):
+    base = ["--config", recipe, *narrowed(recipe), f"train.device={device}", f"train.precision={precision}"]
+    base += ["train.sync_batchnorm=true", "log.every=8", "eval.samples=16"]
+    first, second = (train(tmp_path, f"train.steps={steps}", ranks=ranks_on(device), base=base) for steps in (8, 16))
+    assert (first["step"], second["step"], first["blur"]) == (8, 16, second["blur"])
     assert metrics(tmp_path)[-1]["skipped_updates"] < 0.5
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("recipe", list_recipes())
-def test_cuda_steps_never_wait_for_the_device(recipe):
-    from gan_ddp.distributed.world import join_world
-    from gan_ddp.strategies.registry import build_strategy
-
-    config = gan_ddp.load_config(recipe, NARROW)
-    with join_world("cuda") as world:
-        strategy = build_strategy(config.strategy, world)
-        trainer = build.assemble(build.prepare(config, strategy, world), strategy, StopRequest())
-        trainer.train_step(16)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            trainer.train_step(32)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-            trainer.feed.close()
-    assert trainer.step == 32

@@ -91,6 +91,7 @@ OBJECTIVES = {
     "wasserstein, gradient penalty": ["loss.name=wasserstein", *penalties("gradient_penalty")],
     "relativistic, r1, r2": ["loss.name=relativistic", *penalties("r1", "r2")],
     **{f"lazy {name}": penalties(name, every=2) for name in ALL_PENALTIES},
+    "half the batch for path length": ["loss.regularizers.path_length.batch_shrink=2"],
     "ada": ["augment={name: ada, probability: 0.5, ramp_images: 200, every: 2}", "data.flip=true", *penalties("r1")],
     "diffaugment": ["augment.name=diffaugment", *penalties("r2")],
     "an unused parameter": ["model.args.spare=true", *penalties("r1", every=2)],
@@ -140,31 +141,27 @@ def test_compressed_gradients_stay_close(tmp_path):
 
 
 def count_reduced_numbers(overrides):
-    """Print how many floats each step all-reduces, as gloo itself reports them, or averages in shared memory."""
-    from gan_ddp.distributed.shared_memory import SharedAverager
+    """Print how many floats each step all-reduces, as gloo itself reports them."""
     from gan_ddp.training.trainer import Trainer
 
-    train_step, average, shared = Trainer.train_step, SharedAverager.average_, []
+    train_step = Trainer.train_step
 
     def counted(trainer, step):
-        shared.clear()
         with torch.profiler.profile(record_shapes=True) as profile:
             train_step(trainer, step)
         events = [event for event in profile.events() if event.name.startswith("gloo:")]
         assert {event.name for event in events} <= {"gloo:all_reduce"}
-        reduced = sum(shape[0] for event in events for shape in event.input_shapes if shape)
-        print(f"reduced {reduced} shared {sum(shared)};", flush=True)
+        print(f"reduced {sum(shape[0] for event in events for shape in event.input_shapes if shape)};", flush=True)
 
     Trainer.train_step = counted
-    SharedAverager.average_ = lambda self, vector: shared.append(len(vector)) or average(self, vector)
     gan_ddp.train(gan_ddp.load_config(None, overrides))
 
 
-@pytest.mark.parametrize("shared_memory", [False, True])
+@pytest.mark.parametrize("replay", [False, True])
 @pytest.mark.parametrize("micro_batch_size", [6, 2])
-def test_a_step_reduces_one_copy_of_each_gradient(tmp_path, micro_batch_size, shared_memory):
+def test_a_step_reduces_one_copy_of_each_gradient(tmp_path, micro_batch_size, replay):
     overrides = [*TOY, "model.args.norm=true", "train.steps=3", f"run.dir={tmp_path}"]
-    overrides += [f"train.micro_batch_size={micro_batch_size}", f"strategy.shared_memory={shared_memory}"]
+    overrides += [f"train.micro_batch_size={micro_batch_size}", f"train.replay={replay}"]
     output = Job(count_reduced_numbers, overrides, ranks=2).expect(0)
     size = sum(weight.numel() for net in toys.build(8, 1, 0, norm=True) for weight in net.parameters())
-    assert output.count(f"reduced 0 shared {size};" if shared_memory else f"reduced {size} shared 0;") == 2 * 3, output
+    assert output.count(f"reduced {size};") == 2 * 3, output

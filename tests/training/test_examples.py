@@ -2,9 +2,10 @@
 
 import shlex
 
-from launching import metrics, start, train
+import pytest
+from launching import Job, assert_same_weights, latest, metrics, start, train
 
-from examples import gaussians, own_parts
+from examples import from_python, gaussians, own_parts
 
 
 def test_own_loss_and_regulariser(tmp_path):
@@ -23,3 +24,11 @@ def test_own_model_and_data_that_are_not_images(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.count("of 25 modes") == 2
     (line,) = metrics(tmp_path / "runs" / "gaussians-relativistic-0")
     assert {"penalty/r1", "penalty/r2", "eval/sliced_wasserstein"} <= line.keys()
+
+
+def test_the_script_with_own_objects_gives_the_same_weights_on_one_and_two_ranks(tmp_path):
+    for ranks in (1, 2):
+        options = ["train={steps: 50, device: cpu, precision: fp64}", "eval.every=0", f"run.dir={tmp_path}/{ranks}"]
+        Job(from_python.main, options, ranks=ranks).expect(0)
+    assert_same_weights(latest(tmp_path / "2"), latest(tmp_path / "1"), 1e-8)
+    assert metrics(tmp_path / "2")[0]["radius_error"] == pytest.approx(metrics(tmp_path / "1")[0]["radius_error"])

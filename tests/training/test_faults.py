@@ -27,9 +27,8 @@ def test_a_signal_makes_all_ranks_finish_the_step_save_and_exit(tmp_path, name, 
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
-@pytest.mark.parametrize("shared_memory", [False, True])
-def test_a_dead_or_frozen_rank_ends_the_job_with_a_clear_error(tmp_path, name, shared_memory):
-    options = ["train.timeout_seconds=8", "checkpoint.every=2", f"strategy.shared_memory={shared_memory}"]
+def test_a_dead_or_frozen_rank_ends_the_job_with_a_clear_error(tmp_path, name):
+    options = ["train.timeout_seconds=8", "checkpoint.every=2"]
     job = start(tmp_path, sabotage(name, 4, ranks=[1]), *options, ranks=2)
     assert job.wait([0]) == [1]
     assert "lost contact with another rank" in job.output
@@ -37,17 +36,22 @@ def test_a_dead_or_frozen_rank_ends_the_job_with_a_clear_error(tmp_path, name, s
     assert saved_steps(tmp_path) == [2]
 
 
-def with_reader_processes(argv):
+def with_reader_processes(argv, start_method):
     """As beside a GPU. torchrun signals the rank's whole process group."""
     os.setsid()
     build.Batches = partial(build.Batches, workers=1)
-    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method(start_method, force=True)
     return main(argv)
 
 
-def test_reader_processes_survive_the_signal_that_stops_the_run(tmp_path):
-    job = Job(with_reader_processes, ["train", *TOY, ENDLESS, sabotage("dawdle", 1, 10**6), f"run.dir={tmp_path}"])
-    wait_until(lambda: metrics(tmp_path))
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+def test_reader_processes_survive_the_signal_that_stops_the_run(tmp_path, start_method):
+    job = Job(
+        with_reader_processes,
+        ["train", *TOY, ENDLESS, sabotage("dawdle", 1, 10**6), f"run.dir={tmp_path}"],
+        start_method,
+    )
+    wait_until(lambda: metrics(tmp_path) or not job.processes[0].is_alive())
     os.killpg(job.processes[0].pid, signal.SIGTERM)
     assert "Stopped and saved" in job.expect(0)
 
@@ -114,7 +118,6 @@ def test_a_failed_write_stops_all_ranks_with_its_cause(tmp_path):
         ENDLESS,
         "checkpoint={every: 8, keep: 1}",
         "log={every: 100000, sample_every: 100000}",
-        "strategy.shared_memory=false",
     ]
     output = Job(with_small_files, ["train", *TOY, *options, f"run.dir={tmp_path}"], ranks=2).expect(1)
     assert output.count("step-00000008.pt: File too large") == 1

@@ -1,22 +1,26 @@
-"""Every recipe, narrowed, on the built-in data."""
+"""Every recipe, narrowed."""
 
 import pytest
-from launching import assert_identical, latest, metrics, start, train
-from toys import sabotage
+from launching import assert_identical, kill_and_resume, metrics, narrowed, start, train
 
 from gan_ddp.config.loading import list_recipes
 
-SMALL = ["model.args.width=8", "data.resolution=16", "train.batch_size=8", "train.micro_batch_size=2"]
 SHORT = ["train.steps=4", "train.device=cpu", "train.threads=1", "eval.every=0"]
+RECIPES = [recipe for recipe in list_recipes() if recipe != "quickstart"]  # That one is dcgan, with other numbers.
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("recipe", list_recipes())
-def test_trains_on_two_ranks_with_accumulation_and_resumes_exactly(tmp_path, recipe, precision):
-    base = ["--config", recipe, *SMALL, *SHORT, f"train.precision={precision}"]
-    base += [sabotage("SIGTERM", 2, once=tmp_path / "stopped")]
-    base += ["loss.regularizers.r1.every=3"] if recipe == "stylegan2_ada" else []
-    assert "Stopped and saved at step 2" in start(tmp_path / "broken", ranks=2, base=base).expect(0)
-    assert_identical(train(tmp_path / "broken", ranks=2, base=base), train(tmp_path / "whole", ranks=2, base=base))
-    assert latest(tmp_path / "whole")["step"] == 4
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_replayed_on_one_rank_it_equals_eager_bit_for_bit(tmp_path, recipe):
+    base = ["--config", recipe, *narrowed(recipe), *SHORT, "train.precision=bf16"]
+    assert "Updates are replayed" in start(tmp_path / "replayed", "train.replay=true", base=base).expect(0)
+    assert_identical(train(tmp_path / "replayed", base=base), train(tmp_path / "eager", base=base))
+    assert metrics(tmp_path / "eager")[-1]["skipped_updates"] == 0
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_on_two_ranks_with_accumulation_a_killed_replayed_run_ends_as_an_unbroken_eager_one(tmp_path, recipe):
+    options = [*narrowed(recipe), *SHORT, "train={precision: fp32, batch_size: 8, micro_batch_size: 2}"]
+    whole = train(tmp_path / "whole", ranks=2, base=["--config", recipe, *options])
+    assert_identical(kill_and_resume(tmp_path / "broken", *options, "train.replay=true", ranks=2, recipe=recipe), whole)
+    assert whole["step"] == 4
     assert metrics(tmp_path / "whole")[-1]["skipped_updates"] == 0

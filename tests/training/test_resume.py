@@ -36,7 +36,7 @@ def without_speed(lines):
     [
         (1, ["train.precision=fp16"]),
         (2, ["train.precision=bf16"]),
-        (3, ["strategy={shared_memory: false, bucket_megabytes: 0.0005}"]),
+        (3, ["strategy={bucket_megabytes: 0.0005}"]),
     ],
 )
 def test_a_killed_run_ends_bit_for_bit_the_same(tmp_path, ranks, extra):

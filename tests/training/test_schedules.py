@@ -17,7 +17,7 @@ from gan_ddp.training.statistics import Statistics
 
 def schedule(*overrides):
     config = gan_ddp.load_config(None, ["train.steps=6", "optim.generator.lr=2", *overrides])
-    return Schedule(config, Objective(config.loss, config.augment, 32, 64))
+    return Schedule(config.schedule, config.optim, config.train, Objective(config.loss, config.augment, 32, 64))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_plateau_steps_once_an_evaluation_on_the_mean_over_ranks(tmp_path):
 
 def weighted_mean():
     with join_world("cpu") as group:
-        statistics = Statistics(group.device)
+        statistics = Statistics()
         statistics.add({"x": torch.tensor([1.0, 5.0][group.rank])}, samples=[3, 1][group.rank])
         statistics.add({"x": torch.tensor(math.nan)}, samples=9, valid=torch.tensor(False))
         print(statistics.means(group))

@@ -67,9 +67,9 @@ def _decode_text(name: str, content: bytes) -> str:
         content, max_bytes=len(content) + 1, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False
     )
     try:
-        text = content.decode(found["encoding"])  # type: ignore[arg-type]
-    except (TypeError, UnicodeError):  # Binary content has no encoding.
-        raise table_error(f"Cannot tell the text encoding of '{name}'. Save it as UTF-8 with no NUL bytes") from None
+        text = content.decode(found["encoding"] or "utf-8")
+    except UnicodeError:
+        raise table_error(f"Cannot tell the text encoding of '{name}'. Save it as UTF-8") from None
     return text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from gan_ddp.torch_internals import one_fake_mode
+
 aten = torch.ops.aten
 Values = dict[fx.Node, Tensor]
 _PLAIN_NOISE = {aten.rand.default, aten.randn.default, aten.randint.default, aten.randint.low}
@@ -39,7 +41,7 @@ class Program:
             return [result for stage in stages for result in stage]
 
         # As an input, `state` cannot be read into Python unnoticed.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), one_fake_mode():
             module = make_fx(flattened)([*inputs, *state])
         placeholders = module.graph.find_nodes(op="placeholder")
         self._inputs = placeholders[: len(inputs)]

@@ -1,7 +1,6 @@
 """Deciding, on all ranks together, whether updates are replayed."""
 
 import gc
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +8,6 @@ import torch
 
 from gan_ddp import console
 from gan_ddp.config.schema import TrainConfig
-from gan_ddp.data import cache_root
 from gan_ddp.errors import UserError, first_line
 from gan_ddp.training.callbacks import Run
 from gan_ddp.training.replay.capture import capture
@@ -80,8 +78,7 @@ class Replayer:
             "Tracing the updates": Rehearsal.trace,
         }
         if config.compile:
-            folder = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root() / "compiled"))
-            stages[f"Compiling them, which takes minutes unless {folder} has them"] = Rehearsal.compile
+            stages["Compiling them, which takes minutes unless torch's cache has them"] = Rehearsal.compile
         if self._on_cuda and config.replay is not False:
             stages["Capturing them as CUDA graphs"] = self._capture
         for doing, stage in stages.items():

@@ -1,0 +1,1 @@
+"""`gan-ddp doctor`: does training work on this machine, and how fast?"""

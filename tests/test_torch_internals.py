@@ -1,0 +1,61 @@
+"""The private names of torch that we use still do what we take them for, and are all in one file."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from gan_ddp import torch_internals as internals
+
+
+def test_no_other_file_uses_one():
+    for path in Path(internals.__file__).parent.rglob("*.py"):
+        if path.name != "torch_internals.py":
+            assert not re.search(r"\btorch[\w.]*\._[a-zA-Z]|from torch\S* import _|unittest", path.read_text()), path
+
+
+def test_operations_on_lists():
+    tensors, ones = [torch.tensor([3.0, 4]), torch.tensor(2.0)], [torch.ones(2), torch.ones(())]
+    assert [norm.item() for norm in internals.norm_of_each(tensors)] == [5, 2]
+    internals.add_each_(tensors, ones)
+    internals.divide_each_(tensors, torch.tensor(2.0))
+    internals.lerp_each_(tensors, ones, 0.25)
+    assert [each.tolist() for each in tensors] == [[1.75, 2.125], 1.375]
+    internals.copy_each_(ones, tensors)
+    internals.zero_each_(tensors)
+    assert [each.tolist() for each in tensors + ones] == [[0, 0], 0, [1.75, 2.125], 1.375]
+
+
+def test_every_batch_norm_has_one_base():
+    assert all(issubclass(kind, internals.BatchNorm) for kind in (nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm))
+    assert not issubclass(nn.InstanceNorm2d, internals.BatchNorm)
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
+def test_bf16_support_is_the_processors():
+    assert internals.cpu_has_bf16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_multiplies_as_linear_does():
+    rows, matrix = torch.randn(5, 7), torch.randn(3, 7)
+    torch.testing.assert_close(internals.onednn_linear(rows, matrix), rows @ matrix.T)
+
+
+def test_a_backward_pass_tells_which_nodes_it_reaches():
+    first, second = (torch.ones((), requires_grad=True) * 2 for _ in range(2))
+    product, seen = first * second, []
+    product.register_hook(lambda _: seen.extend(internals.backward_reaches(each.grad_fn) for each in (first, second)))
+    torch.autograd.grad(product, first)
+    assert seen == [True, False]
+
+
+def test_tracing_shares_one_fake_mode_and_still_computes():
+    x = torch.zeros(2)
+    with internals.one_fake_mode():
+        graph = make_fx(lambda x: x.add_(1).sin())(x).graph
+    assert len({node.meta["val"].fake_mode for node in graph.nodes if node.op == "call_function"}) == 1
+    assert x.tolist() == [1, 1]
