@@ -1,11 +1,13 @@
 """Launching and reading runs, for the scripts in this folder."""
 
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +48,24 @@ def measure(arguments: Sequence[str], ranks: int) -> Measured:
             raise SystemExit(f"{' '.join(command)} failed:\n{log.read()}")
         lines = read_metrics(Path(folder))
     return Measured(lines, lines[-1].get("peak_gpu_bytes", usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)))
+
+
+def report(config: Any, line: dict[str, Any]) -> None:
+    """Add a line to the `metrics.jsonl` that `measure` reads."""
+    if torch.cuda.is_initialized():
+        line["peak_gpu_bytes"] = torch.cuda.max_memory_allocated()
+    if os.environ.get("RANK", "0") == "0":
+        Path(config.run.dir).mkdir(parents=True, exist_ok=True)
+        with (Path(config.run.dir) / "metrics.jsonl").open("a") as file:
+            print(json.dumps(line), file=file)
+
+
+def step_seconds(trainer: Any, steps: int) -> float:
+    start = time.perf_counter()
+    for _ in itertools.islice(trainer.steps(), steps):
+        pass
+    trainer.guard.check(trainer.step)  # Waits for the device.
+    return (time.perf_counter() - start) / steps
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:

@@ -3,8 +3,6 @@
 It times those parts inside a real run. What happens rarely is done once, and spread over its default interval.
 """
 
-import json
-import os
 import sys
 import time
 from collections import defaultdict
@@ -12,18 +10,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from harness import report
 
 import gan_ddp
 from gan_ddp.config.schema import Config
 from gan_ddp.data.batches import _Shares
-from gan_ddp.distributed.group import Group
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.strategies import ddp
+from gan_ddp.training.callbacks import Run
 from gan_ddp.training.checkpointing import Checkpointer
 from gan_ddp.training.ema import AveragedGenerator
 from gan_ddp.training.feed import Feed
 from gan_ddp.training.guards import SkipGuard
-from gan_ddp.training.monitor import Monitor
+from gan_ddp.training.previews import Previewer
+from gan_ddp.training.reporting import Meter, Recorder
+from gan_ddp.training.scoring import Scorer
 from gan_ddp.training.statistics import Statistics
 from gan_ddp.training.trainer import Trainer
 
@@ -43,10 +44,9 @@ def time_calls(
         return clock()
 
     def timed(*args: Any, **kwargs: Any) -> Any:
-        caller, start = sys._getframe(1).f_code.co_name, now()
+        start = now()
         result = original(*args, **kwargs)
-        if owner is not Group or caller == "run":  # Of a group's votes, only the loop's on stopping.
-            seconds[label] += (now() - start) / every
+        seconds[label] += (now() - start) / every
         return result
 
     setattr(owner, name, timed)
@@ -61,22 +61,21 @@ def main() -> None:
         (SkipGuard, "before_update"),
         (SkipGuard, "after_update"),
         (ddp, "gradient_norm"),
-        (Group, "any"),
+        (Run, "_agree"),
     ]:
         time_calls(owner, name, "safety checks")
-    for owner, name in [(Statistics, "add"), (Monitor, "_training_metrics"), (Monitor, "_record")]:
+    for owner, name in [(Statistics, "add"), (Meter, "on_step"), (Recorder, "on_step")]:
         time_calls(owner, name, "logging")
     # The first of these two also calibrates the averaged generator, for both.
-    time_calls(Monitor, "_evaluate", "evaluation and grids", DEFAULTS.log.sample_every)
-    time_calls(Monitor, "_inspect_samples", "evaluation and grids", DEFAULTS.log.sample_every)
+    time_calls(Scorer, "on_step", "evaluation and grids", DEFAULTS.log.sample_every)
+    time_calls(Previewer, "on_step", "evaluation and grids", DEFAULTS.log.sample_every)
     time_calls(Checkpointer, "_save", "checkpoints", DEFAULTS.checkpoint.every)
     time_calls(CheckpointWriter, "_write", "checkpoints", DEFAULTS.checkpoint.every, time.thread_time)
 
-    run = gan_ddp.train(gan_ddp.load_config(sys.argv[1], [*sys.argv[2:], f"train.steps={STEPS}"]))
+    config = gan_ddp.load_config(sys.argv[1], [*sys.argv[2:], f"train.steps={STEPS}"])
+    gan_ddp.train(config)
     step = seconds.pop("step")
-    if os.environ["RANK"] == "0":
-        with (run / "metrics.jsonl").open("a") as file:
-            print(json.dumps({"shares": {label: value / step for label, value in seconds.items()}}), file=file)
+    report(config, {"shares": {label: value / step for label, value in seconds.items()}})
 
 
 if __name__ == "__main__":

@@ -2,17 +2,16 @@
 
 import argparse
 import itertools
-import json
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from harness import report
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -20,7 +19,9 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import gan_ddp
 from gan_ddp.config.schema import Config
 from gan_ddp.models import get_model
+from gan_ddp.objectives.objective import Objective
 from gan_ddp.training.machine import Precision
+from gan_ddp.training.trainer import plan_phases
 
 RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if torch.cuda.is_available() else "cpu")
@@ -38,14 +39,6 @@ class Clock:
             line["images_per_second"] = self.config.log.every * self.config.train.batch_size / (now - self.since)
             self.since = now
             report(self.config, line)
-
-
-def report(config: Config, line: dict[str, float]) -> None:
-    if DEVICE.type == "cuda":
-        line["peak_gpu_bytes"] = torch.cuda.max_memory_allocated()
-    if RANK == 0:
-        with (Path(config.run.dir) / "metrics.jsonl").open("a") as file:
-            print(json.dumps(line), file=file)
 
 
 def loader(config: Config) -> DataLoader:
@@ -84,6 +77,35 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 def lightning(config: Config) -> None:
     """As in Lightning's GAN tutorial: manual optimisation, toggled optimizers, and a G forward for each update."""
+    G, D = usual_dcgan()
+
+    def step(batch: list[Tensor], update: Callable[..., Tensor]) -> Tensor:
+        reals = batch[0] / 127.5 - 1
+        z = torch.randn(len(reals), 100, device=reals.device)
+        loss = update("generator", lambda: F.softplus(-D(G(z))).mean())
+        update("discriminator", lambda: (F.softplus(-D(reals)) + F.softplus(D(G(z).detach()))).mean())
+        return loss
+
+    fit(config, [G, D], step)
+
+
+def lightning_zoo(config: Config) -> None:
+    """The same loop over a recipe's own nets, losses, penalties and augmentation. D's steps share one batch."""
+    G, D = get_model(config.model.name, config.data.resolution, 3, 10 * config.data.conditional, **config.model.args)
+    objective = Objective(config.loss, config.augment, config.data.resolution, config.train.batch_size)
+    phases, steps = plan_phases(G, D, objective, config.train.d_steps, reuse_fakes=False), itertools.count(1)
+
+    def step(batch: list[Tensor], update: Callable[..., Tensor]) -> Tensor:
+        reals, labels, number = batch[0] / 127.5 - 1, batch[1] if config.data.conditional else None, next(steps)
+        for phase in (phase for phase in phases if number % phase.every == 0):
+            inputs = gan_ddp.Batch(reals, torch.randn(len(reals), G.latent_dim, device=reals.device), labels)
+            loss = update(phase.role, lambda phase=phase, inputs=inputs: phase.operation(inputs).loss)
+        return loss
+
+    fit(config, [G, D, objective], step)
+
+
+def fit(config: Config, parts: list[nn.Module], step: Callable[..., Tensor]) -> None:
     import lightning as L
 
     clock = Clock(config)
@@ -91,21 +113,14 @@ def lightning(config: Config) -> None:
     class Gan(L.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.automatic_optimization = False
-            self.G, self.D = usual_dcgan()
+            self.automatic_optimization, self.parts = False, nn.ModuleList(parts)
 
         def training_step(self, batch: list[Tensor]) -> None:
-            reals = batch[0] / 127.5 - 1
-            z = torch.randn(len(reals), 100, device=self.device)
-            g_optimizer, d_optimizer = self.optimizers()
-            loss = self.update(g_optimizer, lambda: F.softplus(-self.D(self.G(z))).mean())
-            self.update(
-                d_optimizer, lambda: (F.softplus(-self.D(reals)) + F.softplus(self.D(self.G(z).detach()))).mean()
-            )
-            clock.tick(loss)
+            clock.tick(step(batch, self.update))
+            self.trainer.should_stop = clock.step >= config.train.steps
 
-        def update(self, optimizer: Any, compute: Callable[[], Tensor]) -> Tensor:
-            self.toggle_optimizer(optimizer)
+        def update(self, role: str, compute: Callable[[], Tensor]) -> Tensor:
+            self.toggle_optimizer(optimizer := self.optimizers()[role == "discriminator"])
             self.manual_backward(loss := compute())
             optimizer.step()
             optimizer.zero_grad()
@@ -114,16 +129,17 @@ def lightning(config: Config) -> None:
             return loss
 
         def configure_optimizers(self) -> list[torch.optim.Adam]:
-            return [adam(self.G), adam(self.D)]
+            return [adam(net) for net in parts[:2]]
 
     L.Trainer(
         accelerator=DEVICE.type,
         devices=RANKS,
         strategy="ddp_find_unused_parameters_true",
         precision="bf16-mixed" if config.train.precision == "bf16" else "32-true",
-        max_steps=2 * config.train.steps,
+        max_epochs=-1,
         default_root_dir=config.run.dir,
         logger=False,
+        enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         use_distributed_sampler=False,
@@ -210,7 +226,7 @@ def convolution(config: Config) -> None:
 
 
 def main() -> None:
-    peers = {peer.__name__: peer for peer in (lightning, naive, eager, convolution)}
+    peers = {peer.__name__: peer for peer in (lightning, lightning_zoo, naive, eager, convolution)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=peers)
     parser.add_argument("--config")
@@ -219,7 +235,7 @@ def main() -> None:
     config = gan_ddp.load_config(args.config, args.overrides)
     torch.set_num_threads(config.train.threads or torch.get_num_threads())
     torch.backends.cudnn.benchmark = True
-    if args.peer != "lightning":
+    if not args.peer.startswith("lightning"):
         if DEVICE.type == "cuda":
             torch.cuda.set_device(DEVICE)
         dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")

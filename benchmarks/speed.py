@@ -1,12 +1,18 @@
 """Time the real train.py beside its peers. Runs are interleaved, and each ratio is taken within one round.
 
-python benchmarks/speed.py [dcgan] [zoo] [overhead] [--rounds N] [--ranks N]
+python benchmarks/speed.py [PART ...] [--rounds N] [--ranks N] [--against CHECKOUT]
+
+The parts are gpu, calls, dcgan, zoo and overhead, and on request, compiled. With --against, the DCGAN and the zoo are
+timed against another checkout of this project instead.
 """
 
 import argparse
 import platform
 import statistics
 import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 import torch
 from harness import ROOT, TRAIN, Measured, measure, spread
@@ -14,7 +20,7 @@ from scaling import count
 
 from gan_ddp.training.machine import has_native_bf16
 
-PEERS, OVERHEAD = (str(ROOT / "benchmarks" / name) for name in ("peers.py", "overhead.py"))
+PEERS, OVERHEAD, REPLAYING = (str(ROOT / "benchmarks" / f"{name}.py") for name in ("peers", "overhead", "replaying"))
 ON_GPU = torch.cuda.is_available()
 HAS_BF16 = has_native_bf16(torch.device("cuda" if ON_GPU else "cpu"))
 IMAGES_A_RANK = 32
@@ -29,6 +35,17 @@ ZOO = {
     ),
     "r3gan": (2, "model.args.width=64", "train.micro_batch_size=null"),
 }
+MODES = ["train.replay=false", "train.replay=true", "train={replay: true, compile: true}"]
+# Full-size work for one GPU: the recipe, resolution and batch, and the images a second that an H100 should reach.
+ON_ONE_GPU = [
+    ("stylegan2_ada", 256, 32, "275, in 8.7 GB"),
+    ("stylegan2_ada", 32, 64, "1,750"),
+    ("r3gan", 32, 64, "1,000"),
+    ("dcgan", 64, 128, "29,575 uncompiled"),
+    ("wgan_gp", 32, 64, "2,140 uncompiled"),
+    ("sngan", 32, 64, "1,900 uncompiled"),
+    ("biggan", 32, 64, "1,355 uncompiled"),
+]
 
 
 def timed(window: int, windows: int = 4) -> list[str]:
@@ -93,12 +110,66 @@ def dcgan(rounds: int, ranks: int) -> None:
     )
 
 
+def zoo_arguments(recipe: str, ranks: int) -> list[str]:
+    window, *narrowed = ZOO[recipe]
+    work = ["--config", recipe, *COMMON, *map(str, narrowed), "augment.name=none", f"train.batch_size={16 * ranks}"]
+    return work + timed(int(window), 2 if window == 16 else 5)
+
+
 def zoo(rounds: int, ranks: int) -> None:
-    for recipe, (window, *narrowed) in ZOO.items():
-        work = ["--config", recipe, *COMMON, *map(str, narrowed), "augment.name=none", f"train.batch_size={16 * ranks}"]
-        work += timed(int(window), 2 if window == 16 else 5)
+    for recipe in ZOO:
+        work = zoo_arguments(recipe, ranks)
         runs = interleave({"ours": ([TRAIN, *work], ranks), "eager": ([PEERS, "eager", *work], ranks)}, rounds)
         row(f"{recipe} against an eager fp32 loop", ratio(runs["ours"], runs["eager"]))
+
+
+def gpu(rounds: int, ranks: int, narrowed: Sequence[str] = ()) -> None:
+    """One launch each, as autotuning and compiling take most of the time."""
+    print("| Work | Lightning | Eager | Replayed | Compiled and replayed | Target on an H100 |\n" + "|---" * 6 + "|")
+    for recipe, resolution, batch, target in ON_ONE_GPU:
+        work = ["--config", recipe, "data.channels=3", "eval.every=0", f"data.resolution={resolution}"]
+        work += [f"train.batch_size={batch}", "train.precision=bf16", "log.every=16", "train.steps=80"]
+        work += ["augment={probability: 0.2, final_probability: 0.2}"] * (recipe == "stylegan2_ada") + list(narrowed)
+        cells = []
+        for script in ([PEERS, "lightning_zoo"], *([TRAIN, each] for each in MODES)):
+            try:
+                run = measure([*script, *work], ranks=1)
+                cells.append(f"{run.median():,.0f} ({run.peak_bytes / 1e9:.1f} GB)")
+            except SystemExit as failure:  # The other cells are still worth having.
+                print(failure, file=sys.stderr)
+                cells.append("failed")
+        row(f"`{recipe}` at {resolution}, images/s", " | ".join([*cells, target]))
+
+
+def calls(rounds: int, ranks: int) -> None:
+    """The count does not depend on the nets' width. On CUDA, a graph's launch stands in for all the calls inside it."""
+    print("| Operator calls a step | Eager | Inside the graph | Outside it | Most in one update | Speed, replayed |")
+    print("|---" * 6 + "|")
+    for recipe in ("dcgan", "wgan_gp", "sngan", "biggan", "stylegan2_ada", "r3gan"):
+        work = ["data.channels=3", "model.args.width=8", "train.batch_size=4", "train.threads=1"]
+        (line,) = measure([REPLAYING, recipe, *work], ranks=1).lines
+        counts = [line["eager"]["outside"], *line["replayed"].values()]
+        row(f"`{recipe}`", " | ".join([*(f"{count:,.0f}" for count in counts), spread(line["ratios"])]))
+
+
+def compiled(rounds: int, ranks: int) -> None:
+    for recipe in ("stylegan2_ada", "r3gan"):
+        work = [
+            "data.channels=3",
+            "data.resolution=16",
+            "model.args.width=32",
+            "train.batch_size=16",
+            "train.threads=1",
+        ]
+        (line,) = measure([REPLAYING, recipe, *work, "train.compile=true"], ranks=1).lines
+        row(f"`{recipe}` compiled against eager", f"{spread(line['ratios'])}, after {line['start_seconds']:.0f} s")
+
+
+def against(checkout: Path, rounds: int, ranks: int) -> None:
+    for recipe, work in {"dcgan": dcgan_arguments(ranks), **{name: zoo_arguments(name, ranks) for name in ZOO}}.items():
+        scripts = {"ours": TRAIN, "theirs": str(checkout / "train.py")}
+        runs = interleave({name: ([script, *work], ranks) for name, script in scripts.items()}, rounds)
+        row(f"{recipe} against {checkout}", ratio(runs["ours"], runs["theirs"]))
 
 
 def overhead(rounds: int, ranks: int) -> None:
@@ -111,17 +182,19 @@ def overhead(rounds: int, ranks: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (dcgan, zoo, overhead)}
+    parts = {part.__name__: part for part in (gpu, calls, dcgan, zoo, overhead, compiled)}
+    usual = ["gpu"] * ON_GPU + ["calls", "dcgan", "zoo", "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), metavar="PART")
+    parser.add_argument("parts", nargs="*", default=usual, metavar="PART")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     args = parser.parse_args()
     machine = torch.cuda.get_device_name() if ON_GPU else platform.machine()
-    print(f"{machine}, {args.ranks} ranks, torch {torch.__version__}, {'' if HAS_BF16 else 'no '}native bf16\n")
-    print("| Measure | Median (range) |\n|---|---|")
-    for part in args.parts:
-        parts[part](args.rounds, args.ranks)
+    print(f"{machine}, {args.ranks} ranks, torch {torch.__version__}, {'' if HAS_BF16 else 'no '}native bf16")
+    for part in ["against"] if args.against else args.parts:
+        print("" if part in ("gpu", "calls") else "\n| Measure | Median (range) |\n|---|---|")
+        (partial(against, args.against) if args.against else parts[part])(args.rounds, args.ranks)
 
 
 if __name__ == "__main__":

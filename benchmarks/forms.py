@@ -1,0 +1,42 @@
+"""What the CPU's own forms of layers gain in a whole step, switched on and off in turns on one thread.
+
+python benchmarks/forms.py
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from unittest.mock import patch
+
+from harness import spread, step_seconds
+
+import gan_ddp
+from gan_ddp.distributed.world import join_world
+from gan_ddp.models import blurring, convolution
+from gan_ddp.training.build import bare_trainer
+
+ROUNDS, STEPS = 9, 2
+
+
+def compare(recipe: str, overrides: list[str], rivals: dict[str, Callable[[], AbstractContextManager]]) -> None:
+    config = gan_ddp.load_config(recipe, ["data.channels=3", "train.threads=1", *overrides])
+    with join_world("cpu") as world, bare_trainer(config, world) as trainer:
+        for name, rival in rivals.items():
+            ratios = []
+            for _ in range(ROUNDS + 1):
+                with rival():
+                    theirs = step_seconds(trainer, STEPS)
+                ratios.append(theirs / step_seconds(trainer, STEPS))
+            print(f"| `{recipe}`, against {name} | {spread(ratios[1:])} |", flush=True)
+
+
+def main() -> None:
+    stock = {"stock 4x4 convolutions": partial(patch.object, convolution, "_is_cpu_halving", lambda *_: False)}
+    compare("dcgan", ["train.batch_size=32"], stock)
+    compare("quickstart", ["train.batch_size=32", "data.channels=1"], stock)
+    blurs = {f"a blur by {name}": partial(blurring.using, name) for name in ("slices", "pools")}
+    compare("stylegan2_ada", ["train.batch_size=8", "model.args.width=32", "loss.regularizers=null"], blurs)
+
+
+if __name__ == "__main__":
+    main()
