@@ -44,6 +44,13 @@ class DataConfig(Section):
     cache: bool = True
     cache_dir: str | None = None
     args: dict[str, Any] = {}
+    # For tasks from images to images.
+    inputs: Annotated[str, Field(min_length=1)] | None = None
+    side_by_side: Literal["input_left", "input_right"] | None = None
+    input_channels: Literal[1, 3] | None = None  # None: 1 if all inputs are grey.
+    label_maps: Literal["auto", "inputs", "targets", "both", "neither"] = "auto"
+    jitter: Annotated[float, Field(strict=True, ge=1, le=4)] = 1.0
+    held_out: Annotated[float, Field(strict=True, ge=0, lt=1)] = 0.05
 
 
 class ModelConfig(Section):

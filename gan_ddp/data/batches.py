@@ -31,7 +31,8 @@ class _Shares(Dataset[_HostBatch]):
     def __getitem__(self, position: int) -> _HostBatch:
         positions = position + self._rows
         indices, mirrored = self._order.at(positions)
-        seeds = [derive_seed(self._seed, "item", p) for p in positions.tolist()] if self._data.uses_global_rng else None
+        is_random = self._data.uses_seeds or self._data.uses_global_rng
+        seeds = [derive_seed(self._seed, "item", p) for p in positions.tolist()] if is_random else None
         fields = self._data.samples(indices, seeds)._asdict() | {"mirrored": torch.from_numpy(mirrored)}
         return {
             name: value.permute(0, 2, 3, 1).contiguous() if value.dtype == torch.uint8 else value
@@ -79,11 +80,13 @@ class Batches:
         self._stream = None  # A stream that raises is spent.
         fields = {name: value.to(self._device, non_blocking=True) for name, value in next(stream).items()}
         self._stream, self._next_position = stream, position + self._batch_size
+        # A user's floats are never mirrored, so their partners must not be.
+        flip = self._flip and self._data.is_images and fields.get("inputs", fields["items"]).dtype == torch.uint8
 
         def convert(items: Tensor) -> Tensor:
             if items.dtype != torch.uint8:
                 return items.to(self._dtype)
-            if self._flip and self._data.is_images:
+            if flip:
                 items = torch.where(fields["mirrored"].view(-1, 1, 1, 1), items.flip(2), items)
             return to_float(items, self._dtype).permute(0, 3, 1, 2)
 

@@ -57,22 +57,37 @@ def read_image(path: str | Path, resolution: int, channels: int, fit: Literal["c
 
 def decode(raw: RawImage, target: ImageFormat) -> np.ndarray:
     """Pixels in `target.stored_shape`."""
-    if isinstance(raw, np.ndarray):
-        pixels = raw[..., 0] if raw.shape[2:] == (1,) else raw
-        if raw.size == np.prod(target.stored_shape) and raw.shape[:2] == target.stored_shape[:2]:
-            return raw.reshape(target.stored_shape)
-        image = Image.fromarray(pixels)
-    else:
-        image = _open(raw, target.resolution) if isinstance(raw, bytes) else raw
+    shape = target.stored_shape
+    if isinstance(raw, np.ndarray) and raw.size == np.prod(shape) and raw.shape[:2] == shape[:2]:
+        return raw.reshape(shape)
+    image = as_image(raw, target.resolution)
     profile = image.info.get("icc_profile")
     image = _resize(colour.flatten(image), target)
     image = colour.to_srgb(image, profile).convert("L" if target.channels == 1 else "RGB")
-    if image.width != image.height or image.width != target.resolution:
-        image = ImageOps.pad(image, (target.resolution, target.resolution), color="white")
-    return np.asarray(image).reshape(target.stored_shape)
+    return np.asarray(_pad(image, target.resolution)).reshape(shape)
 
 
-def _open(data: bytes, resolution: int) -> Image.Image:
+def decode_whole(raw: RawImage) -> Image.Image:
+    """As `decode`, but at full size, and in mode L or RGB as the image has it."""
+    image = as_image(raw)
+    image = colour.to_srgb(colour.flatten(image), image.info.get("icc_profile"))
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def to_square(image: Image.Image, target: ImageFormat, blend: bool) -> Image.Image:
+    """Without `blend`, each pixel is the nearest of the image's own."""
+    resample = Image.Resampling.BICUBIC if blend else Image.Resampling.NEAREST
+    return _pad(_resize(image, target, resample), target.resolution)
+
+
+def as_image(raw: RawImage, resolution: int | None = None) -> Image.Image:
+    """A file may come back smaller than it is, if `resolution` says that so little is needed."""
+    if isinstance(raw, np.ndarray):
+        return Image.fromarray(raw[..., 0] if raw.shape[2:] == (1,) else raw)
+    return _open(raw, resolution) if isinstance(raw, bytes) else raw
+
+
+def _open(data: bytes, resolution: int | None) -> Image.Image:
     if not data:
         raise UnusableImage("the file is empty")
     if data[4:12] in _HEIC_BRANDS:
@@ -83,7 +98,7 @@ def _open(data: bytes, resolution: int) -> Image.Image:
         if image.width * image.height > MAX_PIXELS:
             raise UnusableImage(too_large)
         # JPEG decodes much faster at a fraction of its size. Twice the target leaves the filter enough to work on.
-        if image.format in ("JPEG", "MPO"):
+        if resolution is not None and image.format in ("JPEG", "MPO"):
             image.draft(None, (2 * resolution, 2 * resolution))
         colour.load_pixels(image, data)
     except Image.DecompressionBombError:
@@ -116,7 +131,7 @@ def _readable_formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def _resize(image: Image.Image, target: ImageFormat) -> Image.Image:
+def _resize(image: Image.Image, target: ImageFormat, resample: int = Image.Resampling.BICUBIC) -> Image.Image:
     """The central square at the target's size or, for padding, the whole image with its longer side at that size."""
     width, height = image.size
     if target.fit == "crop":
@@ -126,4 +141,8 @@ def _resize(image: Image.Image, target: ImageFormat) -> Image.Image:
     else:
         scale = target.resolution / max(width, height)
         size = max(1, round(width * scale)), max(1, round(height * scale))
-    return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3.0)
+    return image.resize(size, resample, reducing_gap=3.0)
+
+
+def _pad(image: Image.Image, side: int) -> Image.Image:
+    return image if image.size == (side, side) else ImageOps.pad(image, (side, side), color="white")

@@ -7,23 +7,28 @@ from typing import Any
 from pydantic import ValidationError
 
 from gan_ddp import console
-from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import DataConfig
-from gan_ddp.data.cache.entries import cache_root, open_cached
+from gan_ddp.data.cache.entries import cache_folder, open_cached
 from gan_ddp.data.cache.prepared import MANIFEST, PreparedImages
-from gan_ddp.data.cache.scanning import list_some
+from gan_ddp.data.cache.scanning import list_some, warn_of_skipped
 from gan_ddp.data.decoding import ImageFormat
 from gan_ddp.data.formats.containers import expand_home
 from gan_ddp.data.origins import locate
+from gan_ddp.data.pairs import open_pairs
+from gan_ddp.data.ranks import open_on_all_ranks
 from gan_ddp.data.training_set import TrainingSet
-from gan_ddp.data.user_data import UserData
+from gan_ddp.data.user_data import UserData, is_user_data
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, suggest
 
 
 def load_dataset(source: str | Path, resolution: int = 32, channels: int | None = None, **options: Any) -> TrainingSet:
-    """A map-style data set of (uint8 C x H x W, label). `options` are the other keys of the `data` section."""
-    return open_data(data_config(source=source, resolution=resolution, channels=channels, **options), Group())
+    """A map-style data set of (uint8 C x H x W, label). `options` are the other keys of the `data` section.
+
+    With `inputs` or `side_by_side` its items are (input, target), and its `held_out` has those kept for validation.
+    """
+    config = data_config(source=source, resolution=resolution, channels=channels, **options)
+    return open_data(config, Group(), pairs=_pair_key(config) is not None)
 
 
 def data_config(**values: Any) -> DataConfig:
@@ -40,19 +45,23 @@ def data_config(**values: Any) -> DataConfig:
 
 
 def open_data(config: DataConfig, group: Group, dataset: Any = None, pairs: bool = False) -> TrainingSet:
-    """All ranks call this. Each node's first rank downloads and decodes, and then the others find its work done.
+    """All ranks call this.
 
     A `dataset` stands in for `config.source`. With `pairs`, the task takes inputs if the data has them.
     """
-    first = group.together(lambda: open_source(config, dataset, pairs) if group.local_rank == 0 else None)
-    data = group.together(lambda: open_source(config, dataset, pairs) if first is None else first)
-    _require_same_data(data, config, group)
+    if key := _pair_key(config):
+        if pairs:
+            return open_pairs(config, group, dataset)
+        raise UserError(
+            f"data.{key} is set, but this task gives G no images. "
+            f"Set task.name to translate, cycle or upscale, or set data.{key}=null."
+        )
+    data = open_on_all_ranks(lambda: open_source(config, dataset, pairs), config.source, group)
     if isinstance(data, PreparedImages):
         for note in data.inventory.notes:
             console.warn(note)
-        if skipped := data.inventory.skipped:
-            rest = "\n`gan-ddp prepare` lists them all." * (len(skipped) > 20)
-            console.warn(f"Skipped {len(skipped):,} unusable image(s):{list_some(skipped, 20)}{rest}")
+        skipped = data.inventory.skipped
+        warn_of_skipped(skipped, "\n`gan-ddp prepare` lists them all." * (len(skipped) > 20))
     if config.conditional and not data.class_names:
         mend = "Give each class a subfolder, add a metadata.csv with the columns file_name and label"
         if isinstance(data, UserData):
@@ -66,6 +75,10 @@ def open_data(config: DataConfig, group: Group, dataset: Any = None, pairs: bool
         if empty:
             console.warn(f"{len(empty):,} class(es) have no images, and will not be learnt:{list_some(empty, 5)}")
     return data
+
+
+def _pair_key(config: DataConfig) -> str | None:
+    return "inputs" if config.inputs else "side_by_side" if config.side_by_side else None
 
 
 def open_source(config: DataConfig, dataset: Any = None, pairs: bool = False) -> TrainingSet:
@@ -82,21 +95,3 @@ def open_source(config: DataConfig, dataset: Any = None, pairs: bool = False) ->
             return images
     root = cache_folder(config)
     return open_cached(locate(config.source, config.args, root), config, root)
-
-
-def is_user_data(source: str) -> bool:
-    return is_import_path(source) and not source.startswith(("builtin:", "torchvision:")) and not Path(source).exists()
-
-
-def cache_folder(config: DataConfig) -> Path:
-    return expand_home(config.cache_dir) if config.cache_dir else cache_root()
-
-
-def _require_same_data(data: TrainingSet, config: DataConfig, group: Group) -> None:
-    views = group.gather((len(data), data.fingerprint))
-    for rank, view in enumerate(views):
-        if view != views[0]:
-            raise UserError(
-                f"Ranks 0 and {rank} see different data in '{config.source}': {views[0][0]:,} and {view[0]:,} items, "
-                f"fingerprints {views[0][1][:8]} and {view[1][:8]}. Give every node the same files."
-            )

@@ -6,12 +6,13 @@ from rich.filesize import decimal
 
 from gan_ddp.config.schema import DataConfig
 from gan_ddp.data.cache import prepared
-from gan_ddp.data.cache.entries import whole_or_absent
+from gan_ddp.data.cache.entries import cache_folder, whole_or_absent
 from gan_ddp.data.cache.prepared import PreparedImages
 from gan_ddp.data.cache.scanning import list_some
 from gan_ddp.data.decoding import ImageFormat
-from gan_ddp.data.loading import cache_folder, is_user_data, open_source
+from gan_ddp.data.loading import open_source
 from gan_ddp.data.origins import locate
+from gan_ddp.data.user_data import is_user_data
 from gan_ddp.errors import UserError
 
 

@@ -26,7 +26,9 @@ class TrainingSet(Dataset[tuple[Tensor, int]], ABC):
     fingerprint: str  # Of content, order and format; not of paths or dates.
     input_shape: tuple[int, ...] | None = None  # None: the data has no inputs for G.
     held_out: "TrainingSet | None" = None  # Never trained on, for scores and previews.
+    summary = ""  # For the start-up line: what was found, and what is held out.
     is_images = True
+    uses_seeds = False  # Whether it crops or changes items at random.
     uses_global_rng = False
 
     @abstractmethod
@@ -34,7 +36,7 @@ class TrainingSet(Dataset[tuple[Tensor, int]], ABC):
 
     @abstractmethod
     def fetch(self, indices: Indices, seeds: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
-        """Stacked items and int64 labels. `seeds`, one an item, fix the random transforms of a user's data set."""
+        """Stacked items and int64 labels. `seeds`, one an item, fix all that is random about it."""
 
     def samples(self, indices: Indices, seeds: Sequence[int] | None = None) -> Samples:
         """As `fetch`, with the inputs."""

@@ -5,6 +5,7 @@ import operator
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from gan_ddp import console
-from gan_ddp.config.registry import Registry
+from gan_ddp.config.registry import Registry, is_import_path
 from gan_ddp.config.schema import DataConfig
 from gan_ddp.data.decoding import ImageFormat, decode
 from gan_ddp.data.training_set import Indices, Samples, TrainingSet
@@ -22,6 +23,10 @@ from gan_ddp.errors import UserError
 
 _FINGERPRINTED_ITEMS = 64
 _MOST_CLASSES_OF_A_SMALL_SET = 1000
+
+
+def is_user_data(source: str) -> bool:
+    return is_import_path(source) and not source.startswith(("builtin:", "torchvision:")) and not Path(source).exists()
 
 
 class _Converter:
@@ -48,21 +53,21 @@ class UserData(TrainingSet):
     uses_global_rng = True
 
     def __init__(self, config: DataConfig, dataset: Any = None, pairs: bool = False) -> None:
-        self._name = config.source if dataset is None else type(dataset).__name__
+        self.name = config.source if dataset is None else type(dataset).__name__
         with _own_global_rngs():
             _seed_global_rngs(0)  # A factory that draws or splits at random must do so alike on every rank.
-            self._dataset = _indexable(_call_factory(config) if dataset is None else dataset, self._name)
+            self._dataset = _indexable(_call_factory(config) if dataset is None else dataset, self.name)
             item = self._dataset[0]
             self._pairs = pairs and _split_pair(item) is not None
             if not pairs and _split_pair(item) is not None:
-                console.warn(f"'{self._name}' yields pairs, and this task uses one of each. task.name chooses another.")
+                console.warn(f"'{self.name}' yields pairs, and this task uses one of each. task.name chooses another.")
             first, label, given = self._split(item)
-            self._convert = _Converter(first, config, self._name)
+            self._convert = _Converter(first, config, self.name)
             self.item_shape, self.is_images = self._convert.shape, self._convert.format is not None
             if given is not None:  # It keeps its channels, and its size relative to the target.
-                side = max(round(config.resolution * _side(given, self._name) / _side(first, self._name)), 1)
+                side = max(round(config.resolution * _side(given, self.name) / _side(first, self.name)), 1)
                 own = config.model_copy(update={"resolution": side, "channels": None})
-                self._convert_input = _Converter(given, own, self._name)
+                self._convert_input = _Converter(given, own, self.name)
                 self.input_shape = self._convert_input.shape
             self.class_names = [] if label is None else self._find_class_names(config.conditional)
         self.fingerprint = self._sample_fingerprint()
@@ -90,18 +95,28 @@ class UserData(TrainingSet):
             return Samples(torch.empty(0, *self.item_shape, device="cpu"), classes)
         return Samples(torch.stack(items).contiguous(), classes, torch.stack(inputs) if inputs else None)
 
+    def unconverted(self, index: int, seed: int) -> list[np.ndarray | Image.Image]:
+        """An item's target, and its input if it has one, at their own sizes. Floats keep their order of axes."""
+        with _own_global_rngs():
+            _seed_global_rngs(seed)
+            target, _, given = self._split(self._dataset[index])
+        return [
+            torch.as_tensor(value).numpy(force=True) if _is_float(value) else _as_image(value, self.name)
+            for value in ([target] if given is None else [target, given])
+        ]
+
     def _split(self, item: Any) -> tuple[Any, int | None, Any]:
         return (self._pairs and _split_pair(item)) or (*split_item(item), None)
 
     def _check(self, index: int, item: Tensor, shape: tuple[int, ...], label: int | None) -> None:
         if item.shape != shape:
             raise UserError(
-                f"Item {index} of '{self._name}' has shape {tuple(item.shape)}, but item 0 has {shape}. "
+                f"Item {index} of '{self.name}' has shape {tuple(item.shape)}, but item 0 has {shape}. "
                 "Give all float tensors one shape."
             )
         if self.class_names and label not in range(len(self.class_names)):
             raise UserError(
-                f"Item {index} of '{self._name}' has label {label}. "
+                f"Item {index} of '{self.name}' has label {label}. "
                 f"With {len(self.class_names)} classes, labels must run from 0 to {len(self.class_names) - 1}."
             )
 

@@ -4,9 +4,10 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -15,8 +16,11 @@ from gan_ddp.config.schema import DataConfig
 from gan_ddp.data.cache import prepared
 from gan_ddp.data.cache.prepared import PreparedImages
 from gan_ddp.data.decoding import ImageFormat
+from gan_ddp.data.formats.containers import expand_home
 from gan_ddp.data.origins import Origin
 from gan_ddp.errors import UserError
+
+T = TypeVar("T")
 
 
 def cache_root() -> Path:
@@ -26,26 +30,36 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gan_ddp"
 
 
+def cache_folder(config: DataConfig) -> Path:
+    return expand_home(config.cache_dir) if config.cache_dir else cache_root()
+
+
 def open_cached(origin: Origin, config: DataConfig, root: Path) -> PreparedImages:
     """The cache's entry for a source as it is now, built if need be. Without `config.cache` it holds no pixels."""
+    slot = root / "data" / slot_name(origin, config.args, config.resolution, config.fit)
+    images = find_or_build(origin, slot, lambda: _find(slot, origin, config), lambda: _build(slot, origin, config))
+    if not images.has_pixels:
+        images.source = origin.open()
+        images.source.require_random_access()
+    return images
+
+
+def find_or_build(origin: Origin, slot: Path, find: Callable[[], T | None], build: Callable[[], T]) -> T:
+    """Of the processes that miss an entry at once, one builds it."""
+    root = slot.parents[1]
     if origin.folder is not None and _would_be_listed(root.resolve(), origin.folder):
         raise UserError(f"The cache '{root}' lies inside the data folder. Set data.cache_dir to a folder outside it.")
-    slot = root / "data" / _slot_name(origin, config)
     try:
-        images = _find(slot, origin, config)
-        if images is None:
-            slot.mkdir(parents=True, exist_ok=True)
-            with _locked(slot):
-                images = _find(slot, origin, config) or _build(slot, origin, config)
+        if (found := find()) is not None:
+            return found
+        slot.mkdir(parents=True, exist_ok=True)
+        with _locked(slot):
+            return find() or build()
     except OSError as error:
         raise UserError(
             f"Cannot write the cache in '{root}': {error.strerror or error}. "
             "Set data.cache_dir or GAN_DDP_CACHE to a folder that you can write to."
         ) from error
-    if not images.has_pixels:
-        images.source = origin.open()
-        images.source.require_random_access()
-    return images
 
 
 def _would_be_listed(path: Path, folder: Path) -> bool:
@@ -53,11 +67,11 @@ def _would_be_listed(path: Path, folder: Path) -> bool:
     return path.is_relative_to(folder) and not any(part.startswith(".") for part in path.relative_to(folder).parts)
 
 
-def _slot_name(origin: Origin, config: DataConfig) -> str:
+def slot_name(origin: Origin, args: Mapping[str, Any], size: int | str, *settings: object) -> str:
     """A slot holds one source at one size. Its entries differ in channels, and in the state of the source's files."""
-    key = repr((prepared.VERSION, origin.name, sorted(config.args.items()), config.resolution, config.fit))
+    key = repr((prepared.VERSION, origin.name, sorted(args.items()), size, *settings))
     title = re.sub(r"[^A-Za-z0-9]+", "-", Path(origin.name).name)[:40].strip("-") or "images"
-    return f"{title}-{config.resolution}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+    return f"{title}-{size}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
 
 
 def _entry_name(origin: Origin, channels: int, with_pixels: bool) -> str:
@@ -79,13 +93,17 @@ def _build(slot: Path, origin: Origin, config: DataConfig) -> PreparedImages:
         source.require_random_access()
     target = ImageFormat(config.resolution, config.channels or source.channels, config.fit)
     entry = slot / _entry_name(origin, target.channels, config.cache)
-    # Runs that still map an outdated entry keep their pixels until they end.
-    for other in slot.iterdir():
-        if other.is_dir() and (other == entry or not other.name.startswith(origin.state)):
-            shutil.rmtree(other, ignore_errors=True)
-    with whole_or_absent(entry) as draft:
+    with new_entry(entry, origin) as draft:
         prepared.write(draft, source, target, with_pixels=config.cache)
     return PreparedImages(entry)
+
+
+def new_entry(entry: Path, origin: Origin) -> AbstractContextManager[Path]:
+    """A draft of an entry, in place of those that the source has outdated. Runs that map one keep their pixels."""
+    for other in entry.parent.iterdir():
+        if other.is_dir() and (other == entry or not other.name.startswith(origin.state)):
+            shutil.rmtree(other, ignore_errors=True)
+    return whole_or_absent(entry)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -55,6 +56,14 @@ def require_space(folder: Path, needed: int) -> None:
         )
 
 
+def decode_again(source: Source, row: int, decoder: Callable[[RawImage], np.ndarray]) -> np.ndarray:
+    """An image that the scan found usable."""
+    try:
+        return decoder(source.read(row))
+    except UnusableImage as error:
+        raise UserError(f"'{source.name(row)}' changed during the run: {error}. Put it back.") from error
+
+
 class PreparedImages(TrainingSet):
     """Reads pixels through a memory map that a node's ranks share or, where none are stored, from `source`."""
 
@@ -98,10 +107,7 @@ class PreparedImages(TrainingSet):
         pixels = np.empty((len(rows), *target.stored_shape), np.uint8)
 
         def fill(place: int, row: int) -> None:
-            try:
-                pixels[place] = decode(source.read(row), target)
-            except UnusableImage as error:
-                raise UserError(f"'{source.name(row)}' changed during the run: {error}. Put it back.") from error
+            pixels[place] = decode_again(source, row, lambda raw: decode(raw, target))
 
         with ThreadPoolExecutor(decoding_threads(), "decode") as pool:
             list(pool.map(fill, range(len(rows)), rows.tolist()))

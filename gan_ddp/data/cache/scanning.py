@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from gan_ddp.data.source import NO_LABEL, Source
 from gan_ddp.errors import UserError
 
 _CHUNK = 32
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,7 @@ def decoding_threads() -> int:
 
 def scan(source: Source, target: ImageFormat, keep: Callable[[int, np.ndarray], object] | None = None) -> Inventory:
     """Decode a source in parallel, and hand each usable image with its index to `keep`, on the calling thread."""
-    digests = np.zeros((len(source), 8), np.uint8)
-    faults: dict[int, str] = {}
-    with console.progress("Preparing images", len(source)) as task:
-        for index, outcome in _decode_all(source, target):
-            if isinstance(outcome, str):
-                faults[index] = f"{source.name(index)}: {outcome}"
-                _stop_if_many(faults, len(source))
-            else:
-                pixels, digests[index] = outcome
-                if keep is not None:
-                    keep(index, pixels)
-            task.advance()
-
+    digests, faults = decode_each(source, lambda raw: decode(raw, target), keep)
     rows = np.delete(np.arange(len(source)), list(faults))
     class_names = source.labels.class_names
     labels = source.labels.indices[rows] if class_names else np.zeros(len(rows), np.int64)
@@ -60,6 +50,28 @@ def scan(source: Source, target: ImageFormat, keep: Callable[[int, np.ndarray], 
     fingerprint = hashlib.sha256(content + digests[rows].tobytes() + labels.tobytes()).hexdigest()[:32]
     skipped = [faults[index] for index in sorted(faults)]
     return Inventory(target, source.channels, class_names, fingerprint, skipped, list(source.notes), rows, labels)
+
+
+def decode_each(
+    source: Source,
+    decoder: Callable[[RawImage], T],
+    keep: Callable[[int, T], object] | None,
+    largest_chunk: int = _CHUNK,
+) -> tuple[np.ndarray, dict[int, str]]:
+    """A digest of each raw image, and "name: reason" for those that are unusable."""
+    digests = np.zeros((len(source), 8), np.uint8)
+    faults: dict[int, str] = {}
+    with console.progress("Preparing images", len(source)) as task:
+        for index, outcome in _decode_all(source, decoder, largest_chunk):
+            if isinstance(outcome, str):
+                faults[index] = f"{source.name(index)}: {outcome}"
+                _stop_if_many(faults, len(source))
+            else:
+                pixels, digests[index] = outcome
+                if keep is not None:
+                    keep(index, pixels)
+            task.advance()
+    return digests, faults
 
 
 def _stop_if_many(faults: dict[int, str], total: int) -> None:
@@ -77,10 +89,17 @@ def list_some(lines: Sequence[str], limit: int) -> str:
     return "".join(f"\n  {line}" for line in [*lines[:limit], *more])
 
 
-_Outcome = tuple[np.ndarray, np.ndarray] | str  # Pixels and a digest, or why there are none.
+def warn_of_skipped(skipped: Sequence[str], rest: str = "") -> None:
+    if skipped:
+        console.warn(f"Skipped {len(skipped):,} unusable image(s):{list_some(skipped, 20)}{rest}")
 
 
-def _decode_all(source: Source, target: ImageFormat) -> Iterator[tuple[int, _Outcome]]:
+_Outcome = tuple[T, np.ndarray] | str  # Pixels and a digest, or why there are none.
+
+
+def _decode_all(
+    source: Source, decoder: Callable[[RawImage], T], largest_chunk: int
+) -> Iterator[tuple[int, _Outcome[T]]]:
     """Only a few chunks are in flight at once, so memory does not grow with the source."""
 
     def read(index: int) -> RawImage | str:
@@ -91,19 +110,19 @@ def _decode_all(source: Source, target: ImageFormat) -> Iterator[tuple[int, _Out
         except UnusableImage as error:
             return str(error)
 
-    def convert(raw: RawImage | str) -> _Outcome:
+    def convert(raw: RawImage | str) -> _Outcome[T]:
         if isinstance(raw, str):
             return raw
         try:
             digest = hashlib.sha256(raw if isinstance(raw, bytes) else raw.tobytes()).digest()
-            return decode(raw, target), np.frombuffer(digest, np.uint8, 8)
+            return decoder(raw), np.frombuffer(digest, np.uint8, 8)
         except UnusableImage as error:
             return str(error)
 
     order = range(len(source)) if source.stream_order is None else source.stream_order
     threads = decoding_threads()
-    chunk_size = max(1, min(_CHUNK, len(order) // (4 * threads)))
-    pending: deque[Future[list[tuple[int, _Outcome]]]] = deque()
+    chunk_size = max(1, min(largest_chunk, len(order) // (4 * threads)))
+    pending: deque[Future[list[tuple[int, _Outcome[T]]]]] = deque()
     with ThreadPoolExecutor(threads, "decode") as pool:
         for start in range(0, len(order), chunk_size):
             chunk = order[start : start + chunk_size]

@@ -1,0 +1,125 @@
+"""Training sets of crops. All that is random about an item is drawn from its seed."""
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from gan_ddp.data.cache.scanning import decoding_threads
+from gan_ddp.data.decoding import as_image
+from gan_ddp.data.pairs.degradation import Draws, degrade, shrink
+from gan_ddp.data.pairs.sides import Aligned, Selection
+from gan_ddp.data.training_set import Indices, Samples, TrainingSet
+from gan_ddp.errors import UserError
+
+Degradation = Literal["bicubic", "realistic"]
+
+
+@dataclass(frozen=True)
+class Cropping:
+    item_shape: tuple[int, int, int]
+    input_shape: tuple[int, int, int] | None
+    paired: bool = True
+    scale: int = 1  # How many times larger a target is than its input.
+    degradation: Degradation = "bicubic"  # Makes the inputs where the data has none.
+    turns: bool = False
+
+
+class Patches(TrainingSet):
+    """Without seeds, and always where `fixed`, an item is the centre of its image."""
+
+    def __init__(self, parts: Aligned, cropping: Cropping, fixed: bool = False) -> None:
+        self._parts, self._cropping = parts, cropping
+        self.item_shape, self.input_shape, self.class_names = cropping.item_shape, cropping.input_shape, []
+        self.uses_seeds = not fixed
+        self.uses_global_rng = any(part.frames.uses_global_rng for part in parts)
+        self.is_images = parts[0].frames.floats is None
+        self.skipped: list[str] = []
+        self.notes: list[str] = []
+        is_slow = cropping.degradation == "realistic" or any(part.frames.is_slow for part in parts)
+        self._threads = decoding_threads() if is_slow and not self.uses_global_rng else 1
+        digest = hashlib.sha256(repr((self.item_shape, self.input_shape, cropping.paired)).encode())
+        for part in parts:
+            digest.update(repr((len(part), part.frames.framing)).encode() + part.frames.digest(part.rows))
+        self.fingerprint = digest.hexdigest()[:32]
+
+    def __len__(self) -> int:
+        return max(map(len, self._parts))
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor | int]:  # type: ignore[override]
+        """(input, target), as a user's own data set yields pairs."""
+        items, _, inputs = self.samples([range(len(self))[operator.index(index)]])
+        return (items[0].contiguous(), 0) if inputs is None else (inputs[0].contiguous(), items[0].contiguous())
+
+    def fetch(self, indices: Indices, seeds: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
+        return self.samples(indices, seeds)[:2]
+
+    def samples(self, indices: Indices, seeds: Sequence[int] | None = None) -> Samples:
+        chosen = np.asarray(indices, np.int64).tolist()
+        item_seeds = seeds if seeds is not None and self.uses_seeds else [None] * len(chosen)
+        with ThreadPoolExecutor(self._threads, "crop") as pool:
+            crops = list((pool.map if self._threads > 1 else map)(self._item, chosen, item_seeds))
+        items = _stack([crop[0] for crop in crops], self.item_shape)
+        inputs = None if self.input_shape is None else _stack([crop[1] for crop in crops], self.input_shape)
+        return Samples(items, torch.zeros(len(chosen), dtype=torch.int64, device="cpu"), inputs)
+
+    def _item(self, index: int, seed: int | None) -> list[np.ndarray]:
+        """The target, and then any input."""
+        index, cropping = range(len(self))[index], self._cropping
+        is_random, seed = seed is not None, index if seed is None else seed
+        draws = Draws(np.random.PCG64(seed))  # NumPy promises that RandomState's draws never change.
+        places = [index % len(part) for part in self._parts]
+        if is_random and not cropping.paired:  # An epoch goes through the larger set, and draws from the other.
+            drawn = int(len(self._parts[1]) <= len(self._parts[0]))
+            places[drawn] = draws.randint(len(self._parts[drawn]))
+        frames = [self._read(part, place, seed) for part, place in zip(self._parts, places, strict=True)]
+        shapes = [shape for shape in (cropping.item_shape, cropping.input_shape) if shape][: len(frames)]
+
+        # An input's pixel is `scale` of its target's, so a pair moves in such steps.
+        steps = [cropping.scale, 1] if len(frames) == 2 else [1]
+        rooms = np.array([np.subtract(f.shape[:2], s[1:]) for f, s in zip(frames, shapes, strict=True)])
+        if rooms.min() < 0:
+            raise UserError(
+                f"'{self._parts[0].name(places[0])}' is too small for a crop of {self.item_shape[1]}. "
+                "Leave it out, or lower data.resolution."
+            )
+        rooms //= np.array(steps)[:, None]
+        if cropping.paired:
+            rooms = rooms.min(axis=0, keepdims=True)
+        corners = np.broadcast_to(draws.randint(rooms + 1) if is_random else rooms // 2, (len(frames), 2))
+        turns = draws.randint(4) if is_random and cropping.turns else 0
+        crops = [
+            np.rot90(_cut(frame, corner * step, shape), turns)
+            for frame, corner, step, shape in zip(frames, corners, steps, shapes, strict=True)
+        ]
+        if len(crops) == 1 and cropping.scale > 1:
+            is_bicubic = cropping.degradation == "bicubic"
+            crops.append(shrink(crops[0], cropping.scale) if is_bicubic else degrade(crops[0], cropping.scale, draws))
+        return crops
+
+    def _read(self, part: Selection, place: int, seed: int) -> np.ndarray:
+        frame, side = part.frames.read(part.rows[place], seed), self.item_shape[1]
+        if self.input_shape is None and self.is_images and min(frame.shape[:2]) < side:
+            return np.atleast_3d(np.asarray(ImageOps.cover(as_image(frame), (side, side), Image.Resampling.BICUBIC)))
+        return frame
+
+
+def _cut(frame: np.ndarray, corner: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+    (top, left), (channels, height, width) = corner, shape
+    crop = frame[top : top + height, left : left + width]
+    if crop.shape[2] == channels:
+        return crop
+    return np.atleast_3d(np.asarray(as_image(crop).convert("L" if channels == 1 else "RGB")))
+
+
+def _stack(crops: list[np.ndarray], shape: tuple[int, ...]) -> Tensor:
+    if not crops:  # A server's empty shard.
+        return torch.empty(0, *shape, dtype=torch.uint8, device="cpu")
+    return torch.from_numpy(np.array(crops)).permute(0, 3, 1, 2)
