@@ -93,8 +93,9 @@ def _filter(image: np.ndarray, kernel: np.ndarray) -> np.ndarray:
     radius, (height, width, _) = len(kernel) // 2, image.shape
     planes = np.pad(image.transpose(2, 0, 1), ((0, 0), (radius, radius), (radius, radius)), "reflect")
     size = [side + -side % 32 for side in planes.shape[1:]]  # Lengths with small factors transform fastest.
-    weights = (kernel / kernel.sum()).astype(np.float32)
-    filtered = np.fft.irfft2(np.fft.rfft2(planes.astype(np.float32), size) * np.fft.rfft2(weights, size), size)
+    response = np.fft.rfft2(kernel / kernel.sum(), size).astype(np.complex64)
+    # With "ortho", NumPy stays in single precision, which is quicker.
+    filtered = np.fft.irfft2(np.fft.rfft2(planes.astype(np.float32), size, norm="ortho") * response, size, norm="ortho")
     return _to_bytes(filtered[:, 2 * radius :, 2 * radius :][:, :height, :width].transpose(1, 2, 0))
 
 

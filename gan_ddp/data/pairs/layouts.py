@@ -17,7 +17,7 @@ _SPELLINGS = {
 }
 _SPLIT_OF = {word: split for split, words in _SPELLINGS.items() for word in words}
 _ANY_SPLIT = "|".join(_SPLIT_OF)
-_TRAIN = re.compile(r"(?<![A-Za-z])(?i:training|train)(?![a-z])")  # As in trainA and DIV2K_train_HR.
+_TRAIN = re.compile(r"(?<![A-Za-z])(?i:training|train)(?=[ab]$|[^a-z]|$)")  # As in trainA and DIV2K_train_HR.
 _USUAL_PAIRS = (
     *(("A", "B"), ("trainA", "trainB"), ("train_A", "train_B"), ("input", "target"), ("inputs", "targets")),
     *(("input", "output"), ("inputs", "outputs"), ("labels", "images"), ("masks", "images"), ("lq", "gt")),
@@ -35,17 +35,25 @@ def has_domains(source: Source) -> bool:
 
 def without_shared_folders(paths: Sequence[str]) -> list[str]:
     """An archive often wraps everything in one folder."""
-    shared = os.path.commonprefix(list(paths)).rfind("/") + 1
+    shared = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071
     return [path[shared:] for path in paths]
 
 
-def split_of(path: str) -> tuple[str, str]:
-    """train, val or test; and the path without the folder that says so."""
-    parts = path.split("/")
-    for place, part in enumerate(parts[:-1]):
-        if found := re.fullmatch(rf"({_ANY_SPLIT})([-_]?[ab])?", part.lower()):
-            return _SPLIT_OF[found[1]], "/".join(parts[:place] + parts[place + 1 :])
-    return "train", path
+def splits_of(paths: Sequence[str]) -> list[tuple[str, str]]:
+    """For each path: train, val or test; and the path without the folder that says so."""
+    folders = {folder for path in paths for folder in path.split("/")[:-1]}
+    # Longer names, such as val2017, count only where there is a train2017.
+    named = ["train", *sorted(filter(_TRAIN.search, folders))]
+    known = {_TRAIN.sub(word, name).lower(): split for name in named for word, split in _SPLIT_OF.items()}
+
+    def split_of(path: str) -> tuple[str, str]:
+        parts = path.split("/")
+        for place, part in enumerate(parts[:-1]):
+            if split := known.get(part.lower()):
+                return split, "/".join(parts[:place] + parts[place + 1 :])
+        return "train", path
+
+    return list(map(split_of, paths))
 
 
 def split_beside(source: str, split: str) -> Path | None:

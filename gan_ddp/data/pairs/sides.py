@@ -13,7 +13,7 @@ from gan_ddp.data.cache.frames import CachedFrames, open_frames
 from gan_ddp.data.formats.image_files import is_image
 from gan_ddp.data.framing import Framing
 from gan_ddp.data.origins import locate
-from gan_ddp.data.pairs.layouts import split_beside, split_of, without_shared_folders
+from gan_ddp.data.pairs.layouts import split_beside, splits_of, without_shared_folders
 from gan_ddp.data.pairs.user_frames import UserFrames
 from gan_ddp.errors import UserError
 
@@ -71,8 +71,7 @@ def open_side(config: DataConfig, framing: Framing, pattern: str = "") -> Side:
 
 def sort_into_splits(title: str, frames: CachedFrames | UserFrames) -> Side:
     splits: dict[str, dict[int, str]] = defaultdict(dict)
-    for row, name in enumerate(without_shared_folders(frames.names)):
-        split, path = split_of(name)
+    for row, (split, path) in enumerate(splits_of(without_shared_folders(frames.names))):
         splits[split][row] = path
     if "train" not in splits:
         raise UserError(
