@@ -11,6 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help="default: the one that fits best")
     parser.add_argument("--steps", type=int, default=300, metavar="N", help="of gradient descent (default: 300)")
     parser.add_argument("--seed", type=int, default=0, help="for the starting points (default: 0)")
+    parser.add_argument(
+        "--perceptual", metavar="NAME", help="vgg16 (the default, if it can be had), vgg19, resnet18, dinov2 or none"
+    )
+    parser.add_argument("--perceptual-weights", metavar="FILE", help="a local copy of that net's weights")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
     parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
 
@@ -20,7 +24,9 @@ def run(args: argparse.Namespace) -> None:
     from gan_ddp.stored.loading import choose_device, load_model
 
     model = load_model(args.model, args.trust_code, choose_device(args.device))
-    found = write_projection(model, args.image, args.out, args.class_name, args.steps, args.seed)
+    found = write_projection(
+        model, args.image, args.out, args.class_name, args.steps, args.seed, args.perceptual, args.perceptual_weights
+    )
     if "labels" in found.inputs:
         print(f"Class: {model.description.class_names[int(found.inputs['labels'])]}")
     print(f"Error: {found.error:.1f} of 255 levels, root mean square")

@@ -15,12 +15,14 @@ from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.sampling import require_images
+from gan_ddp.models.perceptual import Perceptual, choose_backbone
 from gan_ddp.runs.pictures import save_png
 from gan_ddp.stored.loading import Model
 
 _CANDIDATES, _STARTS, _BATCH_SIZE = 256, 4, 16
 _LEARNING_RATE = 0.1
 _PRIOR_WEIGHT = 0.2
+_PERCEPTUAL_WEIGHT = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,14 @@ class Projection:
     error: float  # Root mean square, in pixel levels of 0 to 255.
 
 
-def project(model: Model, target: Tensor, label: int | None = None, steps: int = 300, seed: int = 0) -> Projection:
+def project(
+    model: Model,
+    target: Tensor,
+    label: int | None = None,
+    steps: int = 300,
+    seed: int = 0,
+    perceptual: Perceptual | None = None,
+) -> Projection:
     """Descend from the best few of many random latents to a C x H x W image in [-1, 1]."""
     generator: Any = model.generator
     target = target.to(model.device)
@@ -47,9 +56,13 @@ def project(model: Model, target: Tensor, label: int | None = None, steps: int =
                 return generator.synthesize(codes)
             return generator(codes) if labels is None else generator(codes, labels[rows])
 
+    def distance(images: Tensor) -> Tensor:
+        pixels = _mismatch(images, target)
+        return pixels if perceptual is None else pixels + _PERCEPTUAL_WEIGHT * perceptual(images, target[None])
+
     with torch.no_grad():
         batches = torch.arange(len(codes), device=model.device).split(_BATCH_SIZE)
-        starts = torch.cat([_mismatch(render(codes[rows], rows), target) for rows in batches]).argsort()[:_STARTS]
+        starts = torch.cat([distance(render(codes[rows], rows)) for rows in batches]).argsort()[:_STARTS]
 
     position = ((codes[starts] - centre) / spread).requires_grad_()
     optimizer = torch.optim.Adam([position], lr=_LEARNING_RATE)
@@ -57,7 +70,7 @@ def project(model: Model, target: Tensor, label: int | None = None, steps: int =
     with console.progress("Projecting", steps) as task:
         for _ in range(steps):
             unlikeliness = position.square().flatten(1).mean(dim=1)
-            mismatch = _mismatch(render(centre + spread * position, starts), target)
+            mismatch = distance(render(centre + spread * position, starts))
             # The second term keeps the latent plausible; the logarithm makes its weight suit images of any contrast.
             loss = (mismatch + 1e-8).log() + _PRIOR_WEIGHT * unlikeliness
             optimizer.zero_grad()
@@ -68,7 +81,7 @@ def project(model: Model, target: Tensor, label: int | None = None, steps: int =
 
     with torch.no_grad():
         found = centre + spread * position
-        best = _mismatch(render(found, starts), target).argmin()[None]
+        best = distance(render(found, starts)).argmin()[None]
         image = render(found[best], starts[best])[0]
     inputs = {"w" if has_styles else "z": found[best].cpu().contiguous()}
     if labels is not None:
@@ -97,9 +110,16 @@ def _mismatch(images: Tensor, target: Tensor) -> Tensor:
 
 
 def write_projection(
-    model: Model, photo: Path, out: Path, class_name: str | None = None, steps: int = 300, seed: int = 0
+    model: Model,
+    photo: Path,
+    out: Path,
+    class_name: str | None = None,
+    steps: int = 300,
+    seed: int = 0,
+    perceptual: str | None = None,
+    perceptual_weights: str | None = None,
 ) -> Projection:
-    """Write `target.png`, `projected.png` and `latent.safetensors`."""
+    """Write `target.png`, `projected.png` and `latent.safetensors`. `perceptual` is a backbone, or "none"."""
     require_images(model, "Projection")
     if steps < 1:
         raise UserError(f"--steps is {steps}. Give at least 1.")
@@ -111,8 +131,22 @@ def write_projection(
     if any(photo.resolve() == (out / name).resolve() for name in ("target.png", "projected.png")):
         raise UserError(f"The results would overwrite {photo}. Choose another --out.")
     with output_folder(out):
+        distance = _perceptual_distance(perceptual, perceptual_weights, model.device)
         save_png(target, out / "target.png")
-        projection = project(model, to_float(target), label, steps, seed)
+        projection = project(model, to_float(target), label, steps, seed, distance)
         save_png(to_uint8(projection.image), out / "projected.png")
         (out / "latent.safetensors").write_bytes(safetensors.torch.save(projection.inputs))
     return projection
+
+
+def _perceptual_distance(backbone: str | None, weights: str | None, device: torch.device) -> Perceptual | None:
+    """What the user named must load. The default may be done without."""
+    if backbone == "none":
+        return None
+    try:
+        return Perceptual(choose_backbone(backbone or "vgg16", weights), distance="lpips", weights=weights).to(device)
+    except UserError as error:
+        if backbone or weights:
+            raise
+        console.warn(f"Projecting by pixels alone, as --perceptual none does. {error}")
+        return None

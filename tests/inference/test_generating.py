@@ -7,8 +7,10 @@ import torch
 from PIL import Image, ImageSequence
 from saved_models import PETS, command, levels, read_png, save_run
 
+from gan_ddp.data import to_float
 from gan_ddp.inference.interpolation import latent_loop
 from gan_ddp.inference.sampling import parse_seeds
+from gan_ddp.models.perceptual import Perceptual
 from gan_ddp.runs.pictures import save_png
 
 
@@ -98,7 +100,8 @@ def test_projection_recovers_an_image_that_the_generator_can_make(name, tmp_path
     save_png(target, tmp_path / "photo.png")
 
     def error_after(steps):
-        assert command("project", tmp_path, tmp_path / "photo.png", "--steps", steps, "--out", tmp_path / "out") == 0
+        options = "--steps", steps, "--out", tmp_path / "out", "--perceptual", "none"
+        assert command("project", tmp_path, tmp_path / "photo.png", *options) == 0
         return (read_png(tmp_path / "out/projected.png").float() - target).square().mean().sqrt()
 
     assert error_after(1) > 2.5 * error_after(100)
@@ -107,6 +110,27 @@ def test_projection_recovers_an_image_that_the_generator_can_make(name, tmp_path
     again = generator(found["z"], found["labels"]) if name == "dcgan" else generator.synthesize(found["w"])
     assert torch.equal(levels(again)[0], read_png(tmp_path / "out/projected.png"))
     assert name != "dcgan" or "Class: fox" in capsys.readouterr().out
+
+
+def test_projection_lowers_the_perceptual_distance_and_works_offline(tmp_path, monkeypatch, capsys):
+    def offline(*_, **__):
+        raise OSError("offline")
+
+    def project(*options):
+        options = "--steps", 20, "--out", tmp_path / "out", *options
+        assert command("project", tmp_path, tmp_path / "photo.png", *options) == 0
+        return to_float(read_png(tmp_path / "out/projected.png"))[None]
+
+    generator = save_run(tmp_path).generator
+    save_png(target := levels(generator(latent(generator, 99)).flip(3))[0], tmp_path / "photo.png")
+    monkeypatch.setattr(torch.hub, "load_state_dict_from_url", offline)
+    by_pixels, by_both = project("--perceptual", "none"), project()
+    assert "uses 'resnet18'" in capsys.readouterr().err
+    distances = Perceptual("resnet18", distance="lpips")(torch.cat([by_both, by_pixels]), to_float(target)[None])
+    assert distances[0] < distances[1]
+    monkeypatch.setattr("timm.create_model", offline)
+    assert torch.equal(project(), by_pixels)
+    assert "by pixels alone" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -130,6 +154,7 @@ def test_projection_recovers_an_image_that_the_generator_can_make(name, tmp_path
         ("project pets file --out out", "Cannot use 'file'"),
         ("project pets file --out out --steps 0", "at least 1"),
         ("project pets target.png --out .", "would overwrite"),
+        ("project pets target.png --out out --perceptual resnet", "Did you mean 'resnet18'"),
     ],
 )
 def test_a_mistake_gets_one_message(words, message, tmp_path, monkeypatch, capsys):
