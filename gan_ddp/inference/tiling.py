@@ -18,6 +18,7 @@ from gan_ddp.models.image_sizes import crop_like, pad_to_multiple, round_up
 from gan_ddp.models.layers import per_channel
 
 _LARGEST_INPUT, _LARGEST_OUTPUT = 512, 768  # Sides of a default tile. Memory follows the output's.
+_USUAL_OVERLAP = 32
 _SURVEY_ROWS = 4
 Box = tuple[int, int, int, int]  # Left, top, right, bottom.
 
@@ -46,7 +47,7 @@ class TiledNet:
 
     @property
     def overlap(self) -> int:
-        return round_up(self.side // 6, self.overlap_unit)
+        return round_up(max(self.side // 6, min(self.side // 3, _USUAL_OVERLAP)), self.overlap_unit)
 
     def boxes(self, image: Image.Image) -> list[list[Box]]:
         """The tiles, row by row. They start on multiples of the stride, so all see the same grid."""

@@ -69,10 +69,10 @@ class Attention(nn.Module):
         self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, x: Tensor) -> Tensor:
-        pixels = self.norm(x).flatten(2).transpose(1, 2)[:, None]
+        pixels = self.norm(x).permute(0, 2, 3, 1).flatten(1, 2)[:, None]
         keys = F.linear(pixels, self.key.weight, cancelled(self.key.bias))
         attended = self.output(F.scaled_dot_product_attention(self.query(pixels), keys, self.value(pixels)))
-        return x + attended[:, 0].transpose(1, 2).unflatten(2, x.shape[2:])
+        return x + attended[:, 0].unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
 
 
 class Halving(nn.Conv2d):

@@ -100,7 +100,11 @@ class DenseBlock(nn.Module):
 
 
 def _grow_twice(x: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> Tensor:
-    """`x` and the outputs of two dense layers. Both read `x` in one convolution, which saves a concatenation."""
+    """`x` and the outputs of two dense layers. Both read `x` in one convolution, where they are wide enough to gain."""
+    if first.out_channels < 16 or torch.compiler.is_exporting():
+        for conv in (first, second):
+            x = torch.cat([x, F.leaky_relu(conv(x), _SLOPE, inplace=True)], dim=1)
+        return x
     assert first.bias is not None and second.bias is not None
     for_x, for_first = second.weight.split([first.in_channels, first.out_channels], dim=1)
     both = F.conv2d(x, torch.cat([first.weight, for_x]), torch.cat([first.bias, second.bias]), padding=1)

@@ -82,7 +82,7 @@ class Down(nn.Module):
         self.conv, self.norm = nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False), _norm(norm, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.leaky_relu(self.norm(conv2d(x, self.conv.weight, stride=2, padding=1)), 0.2, inplace=True)
+        return F.leaky_relu(self.norm(conv2d(x, self.conv.weight, stride=2, padding=1)), 0.2)
 
 
 class Up(nn.Module):

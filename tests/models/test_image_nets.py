@@ -27,9 +27,10 @@ BUILDERS = {
 NARROW = {"width": 6, "multipliers": [1, 2], "blocks": 1, "latent_channels": 3}
 CASES = {
     "pix2pix": {"width": 2, "dropout": 0},
+    "pix2pix-wide": {"width": 16, "dropout": 0},  # Wide enough for the zoo's special forms of convolution.
     "pix2pix-scales": {"width": 3, "scales": 2, "norm": "instance", "input_channels": 1},
     "cyclegan": {"width": 2, "blocks": 1},
-    "esrgan": {"width": 4, "blocks": 1},
+    "esrgan": {"width": 4, "blocks": 1, "growth": 16},
     "esrgan-unet": {"width": 4, "blocks": 1, "scale": 2, "discriminator": "unet", "add_bicubic": True},
     "autoencoder_kl": NARROW,
     "vqgan": NARROW | {"codes": 16, "attention": False},
@@ -120,7 +121,7 @@ def test_autocast_and_the_meta_device(case):
     x = inputs_for(generator)
     with torch.autocast("cpu", torch.bfloat16):
         fake, loss = losses(case, generator, discriminator, x)
-    gradients = torch.autograd.grad(loss, list(discriminator.parameters()))
+    gradients = torch.autograd.grad(loss, list(discriminator.parameters()), materialize_grads=True)
     assert all(gradient.isfinite().all() for gradient in gradients)
     assert (fake - generator(x)).abs().mean() < 0.1
     assert losses(case, generator.to("meta"), discriminator.to("meta"), x.to("meta"))[0].shape == fake.shape
