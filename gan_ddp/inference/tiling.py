@@ -17,7 +17,7 @@ from gan_ddp.models.convolution import widen
 from gan_ddp.models.image_sizes import crop_like, pad_to_multiple, round_up
 from gan_ddp.models.layers import per_channel
 
-_LARGEST_INPUT, _LARGEST_OUTPUT = 512, 768  # Sides of a default tile. Memory follows the output's.
+_LARGEST_INPUT, _LARGEST_OUTPUT = 512, 640  # Sides of a default tile. Memory follows the output's.
 _USUAL_OVERLAP = 32
 _SURVEY_ROWS = 4
 Box = tuple[int, int, int, int]  # Left, top, right, bottom.

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from gan_ddp.config.schema import PositiveCount
 from gan_ddp.models.autoencoder_layers import decoder, encoder
@@ -90,7 +91,7 @@ class Autoencoder(nn.Module):
         below, right = (last_input.shape[axis] - image_gradient.shape[axis] for axis in (2, 3))
         gradient = widen(F.pad(image_gradient.detach(), (0, right, 0, below)))
         with without_autocast(gradient):
-            return nn.grad.conv2d_weight(last_input.to(gradient.dtype), self.last.weight.shape, gradient, padding=1)
+            return conv2d_weight(last_input.to(gradient.dtype), self.last.weight.shape, gradient, padding=1)
 
     def _encoded(self, images: Tensor) -> Tensor:
         return widen(self.encoder(pad_to_multiple(images, self.stride)))

@@ -1,6 +1,7 @@
 """The sizes that nets from images to images train at, and the padding by which they take any other."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +40,7 @@ def round_up(side: int, multiple: int) -> int:
 
 def pad_to_multiple(images: Tensor, multiple: int, least_multiples: int = 1) -> Tensor:
     """Repeat the last row and column. Nothing here branches on the size, so an export keeps it free."""
-    counts = [(side + multiple - 1) // multiple for side in images.shape[2:]]
+    counts: list[Any] = [(side + multiple - 1) // multiple for side in images.shape[2:]]
     if least_multiples > 1:
         counts = [torch.sym_max(count, least_multiples) for count in counts]
     below, right = (count * multiple - side for count, side in zip(counts, images.shape[2:], strict=True))

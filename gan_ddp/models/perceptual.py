@@ -45,7 +45,7 @@ class Perceptual(nn.Module):
         # ImageNet's statistics, for pixels in [-1, 1].
         self.register_buffer("mean", 2 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1) - 1)
         self.register_buffer("deviation", 2 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1))
-        self.requires_grad_(False).eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.requires_grad_(False).eval().to(memory_format=torch.channels_last)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
