@@ -93,7 +93,7 @@ def lightning_zoo(config: Config) -> None:
     """The same loop over a recipe's own nets, losses, penalties and augmentation. D's steps share one batch."""
     G, D = get_model(config.model.name, config.data.resolution, 3, 10 * config.data.conditional, **config.model.args)
     objective = Objective(config.loss, config.augment, config.data.resolution, config.train.batch_size)
-    phases, steps = plan_phases(G, D, objective, config.train.d_steps, reuse_fakes=False), itertools.count(1)
+    phases, steps = plan_phases(G, D, objective, config.train), itertools.count(1)
 
     def step(batch: list[Tensor], update: Callable[..., Tensor]) -> Tensor:
         reals, labels, number = batch[0] / 127.5 - 1, batch[1] if config.data.conditional else None, next(steps)

@@ -42,6 +42,19 @@ class Truncatable(Protocol):
     def truncated(self, z: Tensor, labels: Tensor | None, psi: float) -> Tensor: ...
 
 
+class Autoencoder(Protocol):
+    """G, under the task `autoencode`, if it is to have the zoo's terms. Any other G is called as `G(images)`.
+
+    Its dict holds "last_input" and any of "kl", "commitment" and "indices". One with `codes` is given no noise.
+    """
+
+    def __call__(self, images: Tensor, noise: Tensor | None, with_terms: bool) -> tuple[Tensor, dict[str, Tensor]]: ...
+
+    def code_shape(self, height: int, width: int) -> tuple[int, ...]: ...
+
+    def last_weight_gradient(self, last_input: Tensor, image_gradient: Tensor) -> Tensor: ...
+
+
 class Discriminator(Protocol):
     """D gives logits with a batch axis, `(logits, features)`, a dict with those keys, or a list of such heads.
 
@@ -58,6 +71,7 @@ class AdversarialLoss(Protocol):
     """Maps one head's logits to a mean.
 
     `generator` is given None for `real`, which saves a pass through D, unless the loss sets `generator_needs_reals`.
+    If it sets `needs_batch_mean`, both methods also get `mean`, which averages the batch axis over all ranks.
     """
 
     def discriminator(self, real: Tensor, fake: Tensor) -> Tensor: ...
@@ -122,6 +136,14 @@ def returns_styles(generator: Any) -> bool:
     """A layer that happens to be called `styles` does not count."""
     arguments = inspect.getfullargspec(generator.forward) if hasattr(generator, "styles") else None
     return bool(arguments and (arguments.varkw or "return_styles" in arguments.args + arguments.kwonlyargs))
+
+
+def is_autoencoder(generator: Any) -> bool:
+    return hasattr(generator, "last_weight_gradient")
+
+
+def needs_batch_mean(loss: object) -> bool:
+    return bool(getattr(loss, "needs_batch_mean", False))
 
 
 def needs_reals(loss: AdversarialLoss) -> bool:

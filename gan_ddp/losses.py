@@ -1,5 +1,12 @@
 """Adversarial losses, for a loop of your own."""
 
-from gan_ddp.objectives.operations import Hinge, LeastSquares, NonSaturating, Relativistic, Wasserstein
+from gan_ddp.objectives.operations import (
+    Hinge,
+    LeastSquares,
+    NonSaturating,
+    Relativistic,
+    RelativisticAverage,
+    Wasserstein,
+)
 
-__all__ = ["Hinge", "LeastSquares", "NonSaturating", "Relativistic", "Wasserstein"]
+__all__ = ["Hinge", "LeastSquares", "NonSaturating", "Relativistic", "RelativisticAverage", "Wasserstein"]

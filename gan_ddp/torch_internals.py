@@ -57,3 +57,7 @@ def one_fake_mode() -> AbstractContextManager[Any]:
     from torch._subclasses import FakeTensorMode
 
     return tracing(TracingContext(FakeTensorMode(allow_non_fake_inputs=True)))
+
+
+def drop_input_guards(program: "torch.export.ExportedProgram") -> None:
+    program._guards_code = []

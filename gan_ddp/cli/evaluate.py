@@ -9,6 +9,8 @@ from gan_ddp.cli.arguments import parse_arguments
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("subject", metavar="MODEL_OR_IMAGES", help="a model, or any source of images")
     parser.add_argument("--data", required=True, metavar="SOURCE", help="the real data, as in data.source")
+    parser.add_argument("--inputs", metavar="SOURCE", help="what the model is given, as in data.inputs")
+    parser.add_argument("--side-by-side", choices=("input_left", "input_right"), help="default: as in training")
     parser.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help="one of data.args; repeatable")
     parser.add_argument(
         "--features", default="pixels", metavar="NAME", help="pixels (default), inception, dinov2 or an import path"
@@ -40,7 +42,9 @@ def run(args: argparse.Namespace) -> None:
     from gan_ddp.stored.loading import choose_device
 
     config = EvalConfig(features=args.features, weights=args.weights, samples=args.samples, batch_size=args.batch_size)
-    real = RealData(args.data, parse_arguments(args.arg), args.resolution, args.real_samples)
+    real = RealData(
+        args.data, parse_arguments(args.arg), args.resolution, args.real_samples, args.inputs, args.side_by_side
+    )
     with join_world(choose_device(args.device).type) as group:
         report = score(args.subject, real, config, group, args.trust_code)
     if group.is_leader:

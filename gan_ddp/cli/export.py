@@ -8,6 +8,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, .safetensors or pretrained name")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="its suffix chooses the format")
     parser.add_argument("--half", action="store_true", help="store a .safetensors file's weights as float16")
+    parser.add_argument("--reverse", action="store_true", help="for the task cycle: the way from targets to inputs")
     parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
 
 
@@ -15,5 +16,5 @@ def run(args: argparse.Namespace) -> None:
     from gan_ddp.inference.exporting import export
     from gan_ddp.stored.loading import load_model
 
-    export(load_model(args.model, args.trust_code), args.out, args.half)
+    export(load_model(args.model, args.trust_code), args.out, args.half, args.reverse)
     print(f"Wrote {args.out} ({args.out.stat().st_size / 1e6:.2f} MB)")

@@ -13,7 +13,7 @@ from gan_ddp import __version__, console
 from gan_ddp.config.stored import hide_password
 from gan_ddp.errors import LocalError, TrainingError, UserError, suggest
 
-_COMMANDS = ("train", "sample", "interpolate", "project", "evaluate", "export", "prepare", "models", "doctor")
+_COMMANDS = ("train", "sample", "apply", "interpolate", "project", "evaluate", "export", "prepare", "models", "doctor")
 _SECONDS_TO_LET_FIRST_RANK_SPEAK = 30
 
 

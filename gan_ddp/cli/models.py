@@ -16,12 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import torch
 
-    from gan_ddp.models.registry import MODELS, get_model
+    from gan_ddp.models.registry import MODELS, get_model, task_of
 
-    table = Table("Model", "G", "D", "What it is", box=None, caption="Parameters at 32x32 RGB, without labels.")
+    table = Table("Model", "Task", "G", "D", "What it is", box=None, caption="Parameters at 32x32 RGB, without labels.")
     for name in MODELS.names():
         with torch.device("meta"):
             sizes = [f"{sum(weight.numel() for weight in net.parameters()):,}" for net in get_model(name)]
-        table.add_row(name, *sizes, (inspect.getdoc(MODELS.find(name)) or "").partition("\n")[0])
+        table.add_row(name, task_of(name), *sizes, (inspect.getdoc(MODELS.find(name)) or "").partition("\n")[0])
     Console().print(table)
     print(f"\nRecipes for --config: {', '.join(list_recipes())}")

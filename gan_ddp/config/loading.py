@@ -20,7 +20,16 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the checkout's configs/ folder as gan_ddp/recipes/.
 _RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
 # Paths are taken as typed: YAML would read `007` as 7, and cut `my photos #2` short.
-_PATH_KEYS = {"run.dir", "run.init_from", "data.source", "data.cache_dir", "eval.weights", "strategy.url"}
+_PATH_KEYS = {
+    "run.dir",
+    "run.init_from",
+    "data.source",
+    "data.inputs",
+    "data.cache_dir",
+    "task.weights",
+    "eval.weights",
+    "strategy.url",
+}
 _KEPT_WHEN_RENAMED = {"lr", "regularizers", "warmup_steps"}
 # Sections merge, `{}` empties one, and all else replaces. OmegaConf's merge ignores `{}` and won't change a type.
 _MERGER = Merger([(dict, [lambda _, __, old, new: STRATEGY_END if new else {}, "merge"])], ["override"], ["override"])
@@ -113,7 +122,11 @@ def _drop_arguments_of_renamed(values: dict[str, Any], change: dict[str, Any], d
 def _default_run_dir(recipe: str, changes: list[dict[str, Any]]) -> str:
     """Named after what would make another run of it, so that trying other data does not collide."""
     changed = {key: value for change in changes for key, value in flatten(change).items()}
-    names = [Path(str(changed[key])).name for key in ("model.name", "data.source", "run.init_from") if changed.get(key)]
+    names = [
+        Path(str(changed[key])).name
+        for key in ("model.name", "data.inputs", "data.source", "run.init_from")
+        if changed.get(key)
+    ]
     return "runs/" + "-".join(re.sub(r"[^\w.]+", "-", name).strip("-") for name in [recipe, *names])
 
 

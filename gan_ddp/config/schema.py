@@ -113,6 +113,8 @@ class TrainConfig(Section):
     steps: PositiveCount = 10_000
     batch_size: PositiveCount = 64
     micro_batch_size: PositiveCount | None = None
+    pretrain_steps: Count = 0
+    pretrain_lr: NonNegative | None = None
     d_steps: PositiveCount = 1
     reuse_fakes: bool = True
     burn_in: Annotated[float, Field(gt=0, le=1)] = 1.0

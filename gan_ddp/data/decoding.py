@@ -84,10 +84,10 @@ def as_image(raw: RawImage, resolution: int | None = None) -> Image.Image:
     """A file may come back smaller than it is, if `resolution` says that so little is needed."""
     if isinstance(raw, np.ndarray):
         return Image.fromarray(raw[..., 0] if raw.shape[2:] == (1,) else raw)
-    return _open(raw, resolution) if isinstance(raw, bytes) else raw
+    return open_upright(raw, resolution) if isinstance(raw, bytes) else raw
 
 
-def _open(data: bytes, resolution: int | None) -> Image.Image:
+def open_upright(data: bytes, resolution: int | None) -> Image.Image:
     if not data:
         raise UnusableImage("the file is empty")
     if data[4:12] in _HEIC_BRANDS:

@@ -71,6 +71,10 @@ class Draws:
     def integers(self, high: int, *shape: int) -> Tensor:
         return self._draw(partial(torch.randint, high, (self._batch_size, *shape))).to(self._device)
 
+    def rows(self) -> Tensor:
+        """Each sample's place in the global batch. It comes as a draw does, so that a trace does not freeze it."""
+        return self._draw(partial(_count, self._batch_size)).to(self._device)
+
     def _start(self, position: tuple[int | str, ...]) -> None:
         self._position = position
         self._generator = torch.Generator(self._device if self._device.type == "cuda" else "cpu")
@@ -78,3 +82,7 @@ class Draws:
 
     def _draw(self, sampler: partial[Tensor]) -> Tensor:
         return sampler(generator=self._generator, device=self._generator.device)[self._rows]
+
+
+def _count(end: int, generator: torch.Generator, device: torch.device) -> Tensor:
+    return torch.arange(end, device=device)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gan_ddp import console
 from gan_ddp.data import colour
-from gan_ddp.data.decoding import MAX_PIXELS, UnusableImage, _open
+from gan_ddp.data.decoding import MAX_PIXELS, UnusableImage, open_upright
 from gan_ddp.data.formats.containers import is_litter
 from gan_ddp.data.formats.image_files import is_image
 from gan_ddp.errors import UserError
@@ -125,7 +125,7 @@ def _find_by_trial(run: Callable[[Tensor], Tensor], pixel: Tensor) -> tuple[int,
 def _read(path: Path, channels: int) -> tuple[Image.Image, Image.Image | None]:
     """The upright colours at full size, and the alpha if there is any."""
     try:
-        image = _open(path.read_bytes(), MAX_PIXELS)
+        image = open_upright(path.read_bytes(), MAX_PIXELS)
     except OSError as error:
         raise UnusableImage(error.strerror) from error
     except UserError as error:  # A format that needs an extra.

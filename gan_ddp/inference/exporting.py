@@ -4,16 +4,27 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from gan_ddp.config.registry import is_import_path
 from gan_ddp.errors import UserError, first_line, require_extra
+from gan_ddp.inference.free_sizes import export_with_free_sizes
 from gan_ddp.inference.output import output_file
 from gan_ddp.stored.export_file import DESCRIPTION_KEY, encode_export
 from gan_ddp.stored.loading import Model
 
 
-def export(model: Model, out: Path, half: bool = False) -> None:
+def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -> None:
     """The suffix of `out` chooses the format."""
+    if reverse:
+        if out.suffix == ".safetensors" or model.description.task["name"] != "cycle":
+            raise UserError(
+                "--reverse is for a model of the task cycle, as .onnx or .pt2. A .safetensors holds both ways."
+            )
+        input_shape, item_shape = model.description.item_shape, model.input_shape
+        description = model.description.model_copy(update={"input_shape": input_shape, "item_shape": item_shape})
+        model = Model(_Reversed(model.generator), description, model.device)
     with output_file(out, (".safetensors", ".onnx", ".pt2")) as file:
         if out.suffix == ".safetensors":
             file.write(encode_export(model.description, model.generator.state_dict(), half))
@@ -25,14 +36,29 @@ def export(model: Model, out: Path, half: bool = False) -> None:
             torch.export.save(_trace(model), file, extra_files={DESCRIPTION_KEY: model.description.model_dump_json()})
 
 
+class _Reversed(nn.Module):
+    def __init__(self, generator: nn.Module) -> None:
+        super().__init__()
+        self.generator, self.stride = generator, getattr(generator, "stride", 1)
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.generator(images, reverse=True)
+
+
 def _trace(model: Model) -> ExportedProgram:
-    """The graph of `G(z)` or `G(z, labels)`, for any batch size."""
-    example = [torch.zeros(3, model.latent_dim)]  # A batch of 1 would be taken for a constant.
+    """The graph of `G(z)` or `G(z, labels)` for any batch size, or of `G(images)` for any height and width too."""
+    # A batch of 1 would be taken for a constant.
+    example = [torch.zeros(3, model.latent_dim) if model.from_noise else torch.zeros(3, *model.input_shape)]
     if model.description.class_names:
         example.append(torch.zeros(3, dtype=torch.int64))
     batch = torch.export.Dim("batch")
+    sizes: list[dict[int, Any]] = [{0: batch} for _ in example]
+    sizes[0] |= dict.fromkeys(range(2, example[0].ndim), torch.export.Dim.AUTO)
     try:
-        return torch.export.export(model.generator, tuple(example), dynamic_shapes=[{0: batch} for _ in example])
+        if model.from_noise or is_import_path(model.description.name):
+            return torch.export.export(model.generator, tuple(example), dynamic_shapes=sizes)
+        return export_with_free_sizes(model.generator, model.input_shape[0], getattr(model.generator, "stride"))  # noqa: B009
     except RuntimeError as error:
         raise _cannot_export("torch.export cannot trace", error) from error
 
@@ -40,13 +66,14 @@ def _trace(model: Model) -> ExportedProgram:
 def _write_onnx(model: Model, file: BinaryIO) -> None:
     for module in ("onnx", "onnxscript"):
         require_extra(module, "onnx", "Export to ONNX")
-    inputs = ["z", "labels"] if model.description.class_names else ["z"]
+    inputs = ["z" if model.from_noise else "inputs", *["labels"] * bool(model.description.class_names)]
     output = "images" if model.description.is_images else "samples"
     try:
         program: Any = torch.onnx.export(_trace(model), input_names=inputs, output_names=[output], verbose=False)
     except torch.onnx.OnnxExporterError as error:
         raise _cannot_export("ONNX cannot express", error.__cause__ or error) from error
-    program.rename_axes({program.model.graph.inputs[0].shape[0].value: "batch"})
+    axes = zip(program.model.graph.inputs[0].shape, ("batch", "channels", "height", "width"), strict=False)
+    program.rename_axes({axis.value: name for axis, name in axes if not isinstance(axis, int)})
     program.model.metadata_props[DESCRIPTION_KEY] = model.description.model_dump_json()
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths in them.

@@ -8,15 +8,17 @@ from typing import Any
 from PIL import Image
 
 from gan_ddp import console
-from gan_ddp.config.schema import EvalConfig
+from gan_ddp.config.registry import is_import_path
+from gan_ddp.config.schema import EvalConfig, TaskConfig
 from gan_ddp.data import TrainingSet, open_data
 from gan_ddp.data.loading import data_config
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
-from gan_ddp.objectives.task import Generate
-from gan_ddp.stored.description import Description
-from gan_ddp.stored.loading import load_model, names_a_model
+from gan_ddp.objectives.task import Generate, Task
+from gan_ddp.stored.description import Description, require_trust
+from gan_ddp.stored.loading import Model, load_model, names_a_model
+from gan_ddp.tasks import TASKS, build_task
 
 _LARGEST_GUESS = 1024
 
@@ -25,10 +27,11 @@ _LARGEST_GUESS = 1024
 class Report:
     scores: dict[str, float]
     protocol: dict[str, Any]
+    task: Task | None = None
 
     def as_text(self) -> str:
         lines = [
-            f"{name:<20}{score:>12.5g}  ({'higher' if higher_is_better(name) else 'lower'} is better)"
+            f"{name:<20}{score:>12.5g}  ({'higher' if higher_is_better(name, self.task) else 'lower'} is better)"
             for name, score in self.scores.items()
         ]
         lines += ["", *(f"{name:<20}{value}" for name, value in self.protocol.items() if value is not None)]
@@ -43,8 +46,12 @@ class RealData:
     args: dict[str, Any]
     resolution: int | None = None
     samples: int | None = None
+    inputs: str | None = None
+    side_by_side: str | None = None
 
     def open(self, group: Group, **image_format: Any) -> TrainingSet:
+        if self.inputs or self.side_by_side:
+            raise UserError("--inputs and --side-by-side are for a model that takes images. Leave them out.")
         return open_data(data_config(source=self.source, args=self.args, **image_format), group)
 
 
@@ -64,6 +71,8 @@ def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group,
     description = model.description
     if len(steps := set(group.gather(description.step))) > 1:
         raise UserError(f"The ranks found different checkpoints in {subject}, of steps {sorted(steps)}. Name one file.")
+    if not model.from_noise:
+        return _score_task(model, real, config, group, trust_code)
     if real.resolution not in (None, description.resolution):
         raise UserError(
             f"{subject} is measured at its own resolution, {description.resolution}. Leave out --resolution."
@@ -72,6 +81,34 @@ def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group,
     _require_alike(subject, description, real.source, data)
     evaluator = Evaluator(config, data, len(description.class_names), group, real.samples, Generate(model.latent_dim))
     return Report(evaluator.evaluate(model.generator), {"step": description.step, **evaluator.protocol(config.samples)})
+
+
+def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, trust_code: bool) -> Report:
+    """The model's own training data is scored on what was held out of it. Other data, on its val folder or else whole."""
+    description = model.description
+    require_trust(name := description.task["name"], trust_code)
+    if name not in TASKS.names() and not is_import_path(name):
+        raise UserError(f"This model's task, a {name}, was passed to gan_ddp.train, so only your code can score it.")
+    task = group.together(lambda: build_task(TaskConfig(**description.task), resolution=description.resolution))
+    keys = description.pairing | {"resolution": real.resolution or description.resolution, "fit": description.fit}
+    if real.inputs or real.side_by_side:
+        keys |= {"inputs": real.inputs, "side_by_side": real.side_by_side}
+    elif name == "translate" and not keys.get("side_by_side"):
+        raise UserError("This model is scored on pairs. Give --inputs or --side-by-side beside --data.")
+
+    def open_with(**changes: Any) -> TrainingSet:
+        section = data_config(source=real.source, args=real.args, channels=description.channels, **keys | changes)
+        return task.open_data(section, group, None)
+
+    if (data := open_with()).fingerprint != description.fingerprint:
+        channels = {"input_channels": model.input_shape[0]} if name in ("translate", "cycle") else {}
+        data = open_with(held_out=0.0, jitter=1.0, **channels)
+    evaluator = Evaluator(
+        config, data.held_out or data, len(description.class_names), group, real.samples, task.to(group.device)
+    )
+    protocol = evaluator.protocol(evaluator.sample_count) | task.settled_arguments()
+    scores = evaluator.evaluate(model.generator)
+    return Report(scores, {"step": description.step, "held_out": data.held_out is not None, **protocol}, task)
 
 
 def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group) -> Report:

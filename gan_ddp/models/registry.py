@@ -1,12 +1,14 @@
 """The zoo by name."""
 
+import inspect
 from typing import Any
 
 from torch import nn
 
 from gan_ddp.config.registry import Registry, is_import_path
+from gan_ddp.config.schema import ModelConfig
 from gan_ddp.errors import UserError
-from gan_ddp.models import biggan, dcgan, r3gan, sngan, stylegan2, wgan_gp
+from gan_ddp.models import autoencoder, biggan, cyclegan, dcgan, esrgan, pix2pix, r3gan, sngan, stylegan2, wgan_gp
 
 MODELS: Registry[tuple[nn.Module, nn.Module]] = Registry(
     "model",
@@ -18,20 +20,61 @@ MODELS: Registry[tuple[nn.Module, nn.Module]] = Registry(
         "stylegan2": stylegan2.build,
         "stylegan2_ada": stylegan2.build,  # The recipe's name, for the same nets.
         "r3gan": r3gan.build,
+        "pix2pix": pix2pix.build,
+        "cyclegan": cyclegan.build,
+        "esrgan": esrgan.build,
+        "autoencoder_kl": autoencoder.build_kl,
+        "vqgan": autoencoder.build_vq,
     },
 )
+# The others are for `generate`.
+_TASKS = {
+    "pix2pix": "translate",
+    "cyclegan": "cycle",
+    "esrgan": "upscale",
+    "autoencoder_kl": "autoencode",
+    "vqgan": "autoencode",
+}
+_IMPLIED = ("input_channels", "scale")
 
 
-def list_models() -> list[str]:
-    """The names that `get_model` knows."""
-    return MODELS.names()
+def list_models(task: str | None = "generate") -> list[str]:
+    """The names that `get_model` knows for a task, or with None for all."""
+    return [name for name in MODELS.names() if task in (None, task_of(name))]
+
+
+def task_of(name: str) -> str:
+    return _TASKS.get(name, "generate")
+
+
+def check_model(config: ModelConfig, from_noise: bool) -> None:
+    """Refuse what `get_model` would refuse, before the data is read."""
+    implied = [] if from_noise else [name for name in _IMPLIED if name not in config.args]
+    args = {name: value for name, value in config.args.items() if value is not None or name not in _IMPLIED}
+    MODELS.check(config.name, args, "model.args", ("resolution", "channels", "num_classes", *implied))
+    if not is_import_path(config.name) and from_noise == (config.name in _TASKS):
+        raise UserError(
+            f"The model {config.name} is for task.name={task_of(config.name)}. Set that, or another model.name."
+        )
+
+
+def with_implied_arguments(config: ModelConfig, implied: dict[str, Any]) -> dict[str, Any]:
+    """`config.args`, and what the task and the data decide, as far as the model has parameters for it."""
+    parameters = inspect.signature(MODELS.find(config.name)).parameters
+    wanted = {name: value for name, value in implied.items() if name in parameters}
+    for name, value in wanted.items():
+        if config.args.get(name, value) not in (value, None):
+            raise UserError(
+                f"'model.args.{name}' is {config.args[name]}, but the task and data make it {value}. Set it to null."
+            )
+    return config.args | wanted
 
 
 def get_model(
     name: str, resolution: int = 32, channels: int = 3, num_classes: int = 0, **args: Any
 ) -> tuple[nn.Module, nn.Module]:
     """Build `(G, D)` from a zoo name or an import path. `num_classes=0` means no labels."""
-    if not is_import_path(name) and (resolution < 16 or resolution & (resolution - 1)):
+    if not is_import_path(name) and name not in _TASKS and (resolution < 16 or resolution & (resolution - 1)):
         raise UserError(f"The zoo needs a resolution that is a power of two from 16 up, not {resolution}.")
     nets = MODELS.build(name, args, "model.args", resolution=resolution, channels=channels, num_classes=num_classes)
     if not (isinstance(nets, tuple | list) and len(nets) == 2 and all(isinstance(net, nn.Module) for net in nets)):

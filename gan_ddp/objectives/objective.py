@@ -1,5 +1,7 @@
 """The task, loss, regularisers and augmentation of a run, and their state."""
 
+from functools import cached_property
+
 from torch import Tensor, nn
 
 from gan_ddp.config.schema import AugmentConfig, LossConfig
@@ -34,7 +36,6 @@ class Objective(nn.Module):
             if "." in key or hasattr(self.regularizers, key):
                 raise UserError(f"'{key}' cannot be a key of loss.regularizers. Use another, with name: {entry.name}")
             self.regularizers[key] = built
-        self._advancing = [part for part in self.modules() if isinstance(part, Advancing) and callable(part.advance)]
 
     def regularizers_by_interval(self, role: Role) -> dict[int, dict[str, nn.Module]]:
         grouped: dict[int, dict[str, nn.Module]] = {}
@@ -57,6 +58,10 @@ class Objective(nn.Module):
         return {
             name: each for name, each in state.items() if isinstance(each, Tensor) and not name.startswith(backbones)
         }
+
+    @cached_property
+    def _advancing(self) -> list[Advancing]:
+        return [part for part in self.modules() if isinstance(part, Advancing) and callable(part.advance)]
 
     def advance_all(self, group: Group, step: int, burn_in: float) -> dict[str, Tensor]:
         """After a step, let the parts agree their state over the ranks."""

@@ -1,6 +1,6 @@
 """D's loss and G's loss: the two operations that consume the wrapped nets, and the formulas that they apply."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import relu, softplus
 
 from gan_ddp.config.registry import Registry
-from gan_ddp.contracts import AdversarialLoss, input_gradients_of, needs_reals
+from gan_ddp.contracts import AdversarialLoss, input_gradients_of, needs_batch_mean, needs_reals
+from gan_ddp.errors import UserError
 from gan_ddp.objectives.augmentation import Augmentation
 from gan_ddp.objectives.batch import Batch, Result
 from gan_ddp.objectives.task import Generate, Scene, Task, split_output
@@ -68,6 +69,20 @@ class Relativistic:
         return softplus(real - fake).mean()
 
 
+class RelativisticAverage:
+    """The same paper's other form, as ESRGAN uses it: each sample is judged against the other side's mean."""
+
+    generator_needs_reals = needs_batch_mean = True
+
+    def discriminator(self, real: Tensor, fake: Tensor, mean: Callable[[Tensor], Tensor] = torch.mean) -> Tensor:
+        mean_real, mean_fake = mean(real.detach()).mean(), mean(fake.detach()).mean()
+        return (softplus(mean_fake - real) + softplus(fake - mean_real)).mean() / 2
+
+    def generator(self, real: Tensor | None, fake: Tensor, mean: Callable[[Tensor], Tensor] = torch.mean) -> Tensor:
+        assert real is not None
+        return (softplus(real - mean(fake).mean()) + softplus(mean(real).mean() - fake)).mean() / 2
+
+
 LOSSES: Registry[AdversarialLoss] = Registry(
     "loss",
     {
@@ -76,6 +91,7 @@ LOSSES: Registry[AdversarialLoss] = Registry(
         "least_squares": LeastSquares,
         "wasserstein": Wasserstein,
         "relativistic": Relativistic,
+        "relativistic_average": RelativisticAverage,
     },
 )
 _DEFAULT_LOSS = NonSaturating()
@@ -105,39 +121,52 @@ class _Operation(nn.Module):
         G, D = Net(self.generator, outputs), Net(self.discriminator, outputs)
         scene = Scene(self.task, G, D, self.augment, batch, lambda: self._generate(G, batch), self.input_gradients)
 
-        terms, scores = ({}, {}) if self.loss is None else self._terms(scene, self.loss)
+        terms = self._terms(scene)
         terms |= {f"penalty/{name}": regularizer(scene) for name, regularizer in self.regularizers.items()}
         loss = torch.stack(list(terms.values())).sum()
 
-        statistics = {name: value.detach() for name, value in (terms | scores).items()}
+        statistics = {name: value.detach() for name, value in (terms | scene.logged).items()}
         return Result(loss + anchor(outputs) if self.loss is None else loss, statistics)
 
     def _generate(self, G: Net, batch: Batch) -> Any:
         raise NotImplementedError
 
-    def _terms(self, scene: Scene, loss: AdversarialLoss) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """What is added up to the loss, and what is only logged."""
+    def _terms(self, scene: Scene) -> dict[str, Tensor]:
         raise NotImplementedError
+
+    def _over_heads(
+        self, formula: Callable[..., Tensor], reals: list[Any], fakes: list[Tensor], batch: Batch
+    ) -> Tensor:
+        """The mean of a formula over D's heads. Most have one."""
+        options = {"mean": batch.mean} if needs_batch_mean(self.loss) else {}
+        losses = [formula(real, fake, **options) for real, fake in zip(reals, fakes, strict=True)]
+        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
 
 
 class DiscriminatorOperation(_Operation):
     """D's loss on one batch. No gradient reaches G."""
 
-    def _terms(self, scene: Scene, loss: AdversarialLoss) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def _terms(self, scene: Scene) -> dict[str, Tensor]:
+        if self.loss is None:
+            return {}
         on_real, on_fake = scene.both_verdicts()
-        adversarial = _mean([loss.discriminator(*pair) for pair in zip(on_real.heads, on_fake.heads, strict=True)])
+        adversarial = self._over_heads(self.loss.discriminator, on_real.heads, on_fake.heads, scene.batch)
 
         real, fake = on_real.scores.detach(), on_fake.scores.detach()
         self.augment.observe(real)
-        scores = {"score/real": real.mean(), "score/fake": fake.mean(), "score/accuracy": (real > fake).float().mean()}
-        return {"loss/d": adversarial}, scores
+        scene.logged |= {
+            "score/real": real.mean(),
+            "score/fake": fake.mean(),
+            "score/accuracy": (real > fake).float().mean(),
+        }
+        return {"loss/d": adversarial}
 
     def _generate(self, G: Net, batch: Batch) -> Tensor:
         with torch.set_grad_enabled(batch.keep_fakes):
             output = self.task.generate(G, batch)
         if batch.keep_fakes:
             batch.fakes = output
-        return split_output(output)[0].detach()
+        return self.task.recall(split_output(output)[0].detach(), batch)
 
 
 class GeneratorOperation(_Operation):
@@ -147,18 +176,27 @@ class GeneratorOperation(_Operation):
         with frozen(self.discriminator):
             return super().forward(batch)
 
-    def _terms(self, scene: Scene, loss: AdversarialLoss) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        reals = scene.verdict("real").heads if needs_reals(loss) else None
+    def _terms(self, scene: Scene) -> dict[str, Tensor]:
+        if self.loss is None:
+            return {}
+        reals = scene.verdict("real").heads if needs_reals(self.loss) else None
         fakes = scene.verdict("fake").heads
-        adversarial = _mean([loss.generator(reals[head] if reals else None, fake) for head, fake in enumerate(fakes)])
+        adversarial = self._over_heads(self.loss.generator, reals or [None] * len(fakes), fakes, scene.batch)
 
-        further = {f"loss/{name}": term for name, term in self.task.generator_terms(scene).items()}
-        return {"loss/g": adversarial} | further, {}
+        further = self.task.generator_terms(scene)
+        weight = self.task.adversarial_weight(scene, adversarial, further)
+        scene.logged["loss/g"] = adversarial  # Without its weight.
+        return {"loss/g": weight * adversarial} | {f"loss/{name}": term for name, term in further.items()}
 
     def _generate(self, G: Net, batch: Batch) -> Any:
         kept, batch.fakes = batch.fakes, None
         return self.task.generate(G, batch) if kept is None else kept
 
 
-def _mean(of_each_head: list[Tensor]) -> Tensor:
-    return of_each_head[0] if len(of_each_head) == 1 else torch.stack(of_each_head).mean()
+class PretrainingOperation(GeneratorOperation):
+    """G's loss before D joins."""
+
+    def _terms(self, scene: Scene) -> dict[str, Tensor]:
+        if not (terms := self.task.pretraining_terms(scene)):
+            raise UserError("This task gives G nothing to learn without D. Set train.pretrain_steps=0.")
+        return {f"loss/{name}": term for name, term in terms.items()}

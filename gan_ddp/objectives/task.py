@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.config.schema import PositiveCount
+from gan_ddp.config.schema import DataConfig, PositiveCount
 from gan_ddp.contracts import Side, call, returns_styles, takes_parts
+from gan_ddp.data import TrainingSet, open_data
 from gan_ddp.distributed.global_mean import widen
+from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.batch import Batch, Verdict
 
@@ -43,6 +45,21 @@ class Task(nn.Module):
         """Weighted means that join G's adversarial loss. Each is logged as `loss/NAME`."""
         return {}
 
+    def adversarial_weight(self, scene: "Scene", adversarial: Tensor, terms: dict[str, Tensor]) -> float | Tensor:
+        return 1.0
+
+    def pretraining_terms(self, scene: "Scene") -> dict[str, Tensor]:
+        """G's whole loss during `train.pretrain_steps`, before D joins."""
+        return self.generator_terms(scene)
+
+    def recall(self, fakes: Tensor, batch: Batch) -> Tensor:
+        """The fakes that D trains on."""
+        return fakes
+
+    def images_in(self, samples: Tensor, batch: Batch) -> list[Tensor]:
+        """Where a sample joins several images along its channels, each is augmented on its own."""
+        return [samples]
+
     def infer(self, G: Any, batch: Batch) -> Tensor:
         """What a user gets from G."""
         return split_output(self.generate(G, batch))[0]
@@ -53,6 +70,17 @@ class Task(nn.Module):
 
     def metrics(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
         """Scores of what `infer` gave, a value a sample. `best.pt` follows the first."""
+        return {}
+
+    def open_data(self, config: DataConfig, group: Group, dataset: Any) -> TrainingSet:
+        return open_data(config, group, dataset, pairs=not self.from_noise)
+
+    def adapt(self, data: TrainingSet, batch_size: int) -> dict[str, Any]:
+        """Called once the data is open. Returns arguments for a model that has parameters of those names."""
+        return {"input_channels": data.input_shape[0]} if data.input_shape else {}
+
+    def settled_arguments(self) -> dict[str, Any]:
+        """What it chose for itself when it was built, for the run's configuration."""
         return {}
 
 
@@ -105,6 +133,7 @@ class Scene:
         self._verdicts: dict[Side, Verdict] = {}
         self._gradients: dict[Side, Tensor] = {}
         self._judged_together = False
+        self.logged: dict[str, Tensor] = {}  # Scalars that are no part of the loss.
 
     @cached_property
     def reals(self) -> Tensor:
@@ -192,4 +221,6 @@ class Scene:
         batch = self.batch
         if batch.condition is not None and batch.condition.shape[2:] == samples.shape[2:]:
             batch = replace(batch, condition=self._augment(batch.condition, batch.draws.fork(name)))
-        return self._augment(samples, batch.draws.fork(name)), batch
+        images = self._task.images_in(samples, batch)
+        augmented = [self._augment(each, batch.draws.fork(name)) for each in images]
+        return augmented[0] if len(images) == 1 else torch.cat(augmented, dim=1), batch

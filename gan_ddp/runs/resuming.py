@@ -12,9 +12,10 @@ from gan_ddp.errors import UserError
 _FIXED = (
     "run.seed",
     "model.*",
-    "task.name",
+    *(f"task.{key}" for key in ("name", "backbone")),
     "loss.name",
     *(f"data.{key}" for key in ("resolution", "channels", "conditional", "fit")),
+    *(f"data.{key}" for key in ("side_by_side", "input_channels", "label_maps", "jitter", "held_out")),
     *(f"optim.*.{key}" for key in ("name", "amsgrad", "centered", "momentum")),
 )
 

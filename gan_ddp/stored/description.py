@@ -10,6 +10,8 @@ from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, suggest
 from gan_ddp.models import get_model
 
+_PAIRING_KEYS = ("side_by_side", "input_channels", "label_maps", "jitter", "held_out")
+
 
 class Description(BaseModel):
     """An exported file stores this as JSON, so a new field needs a default."""
@@ -27,6 +29,8 @@ class Description(BaseModel):
     step: int
     task: dict[str, Any] = {"name": "generate"}  # Its section of the configuration.
     input_shape: tuple[int, ...] | None = None
+    pairing: dict[str, Any] = {}  # The keys of the data section that say how pairs are made and held out.
+    fingerprint: str | None = None  # Of the training data.
     supplied: str | None = None  # The class of a generator that was passed as an object, and so cannot be built.
 
     @classmethod
@@ -45,21 +49,19 @@ class Description(BaseModel):
             step=checkpoint["step"],
             task={"name": own["task"]} if "task" in own else checkpoint["config"].get("task", {"name": "generate"}),
             input_shape=found.get("input_shape"),
+            pairing={key: wanted[key] for key in _PAIRING_KEYS if key in wanted},
+            fingerprint=found.get("fingerprint"),
             supplied=own.get("generator"),
         )
 
     def build(self, trust_code: bool, num_classes: int | None = None) -> tuple[nn.Module, nn.Module]:
-        """G and D with fresh weights. This is the one place where a stored import path is followed."""
+        """G and D with fresh weights."""
         if self.supplied:
             raise UserError(
                 f"This model's generator, a {self.supplied}, was passed to gan_ddp.train, so only your code can build "
                 "it. Load its weights in Python: gan_ddp.load_generator(MODEL, generator=G)."
             )
-        if is_import_path(self.name) and not trust_code:
-            raise UserError(
-                f"This model is built by '{self.name}', and importing that runs its code. If you trust the file, "
-                "pass --trust-code (trust_code=True in Python, run.trust_code=true in training)."
-            )
+        require_trust(self.name, trust_code)
         with private_randomness(0):
             return get_model(
                 self.name,
@@ -83,3 +85,11 @@ class Description(BaseModel):
         if not 0 <= int(name_or_index) < len(self.class_names):
             raise UserError(f"There is no class {name_or_index}. Give a name, or 0 to {len(self.class_names) - 1}.")
         return int(name_or_index)
+
+
+def require_trust(name: str, trust_code: bool) -> None:
+    if is_import_path(name) and not trust_code:
+        raise UserError(
+            f"This model is built by '{name}', and importing that runs its code. If you trust the file, "
+            "pass --trust-code (trust_code=True in Python, run.trust_code=true in training)."
+        )

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from gan_ddp.errors import UserError
 from gan_ddp.models import esrgan
+from gan_ddp.stored.description import Description
 
+_PATCH = 128
 _WRAPPERS = ("params_ema", "params", "state_dict")  # The averaged weights are the better ones.
 _RENAMINGS = (
     (r"^model\.0\.", "conv_first."),
@@ -19,6 +23,32 @@ _RENAMINGS = (
     (r"^upconv", "conv_up"),
     (r"^HRconv\.", "conv_hr."),
 )
+
+
+def read_esrgan(path: Path) -> tuple[Description, dict[str, Tensor]] | None:
+    """None unless the file holds such a net. None of its code is run."""
+    try:
+        loaded = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except Exception:  # Other bytes surface as almost any exception.
+        return None
+    if (found := recognise(loaded)) is None:
+        return None
+    args, state = found
+    channels, scale = args.pop("channels"), args["scale"]
+    description = Description(
+        name="esrgan",
+        args=args,
+        resolution=_PATCH,
+        channels=channels,
+        class_names=[],
+        item_shape=(channels, _PATCH, _PATCH),
+        is_images=True,
+        fit="crop",
+        step=0,
+        task={"name": "upscale", "scale": scale},
+        input_shape=(channels, _PATCH // scale, _PATCH // scale),
+    )
+    return description, state
 
 
 def recognise(loaded: object) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
@@ -33,7 +63,7 @@ def recognise(loaded: object) -> tuple[dict[str, Any], dict[str, Tensor]] | None
         return None
     arguments = _arguments(state)
     with torch.device("meta"):
-        expected = esrgan.build(128, num_classes=0, **arguments)[0].state_dict()
+        expected = esrgan.build(_PATCH, num_classes=0, **arguments)[0].state_dict()
     for key in sorted(expected.keys() | state.keys()):
         if key not in state or key not in expected or state[key].shape != expected[key].shape:
             raise _unsupported(f"'{key}' is {'missing' if key not in state else 'not as in the published net'}")

@@ -12,6 +12,7 @@ from gan_ddp import console
 from gan_ddp.errors import UserError
 from gan_ddp.runs.checkpoint_file import DamagedCheckpoint, list_checkpoints, read_checkpoint
 from gan_ddp.stored.description import Description
+from gan_ddp.stored.esrgan_weights import read_esrgan
 from gan_ddp.stored.export_file import read_export
 
 PRETRAINED = Path(__file__).parent / "assets"
@@ -33,10 +34,20 @@ class Model:
     device: torch.device
 
     @property
+    def from_noise(self) -> bool:
+        return bool(self.description.task.get("latent_dim") or hasattr(self.generator, "latent_dim"))
+
+    @property
     def latent_dim(self) -> int:
-        if not (length := self.description.task.get("latent_dim") or getattr(self.generator, "latent_dim", None)):
-            raise UserError(f"This model's task is {self.description.task['name']}: it takes an input, and not a seed.")
-        return length
+        if not self.from_noise:
+            raise UserError(
+                f"This model's task is {self.description.task['name']}: it takes images. Use `gan-ddp apply`."
+            )
+        return self.description.task.get("latent_dim") or self.generator.latent_dim  # type: ignore[return-value]
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.description.input_shape or self.description.item_shape
 
 
 def load_generator(
@@ -106,7 +117,12 @@ def read_model(model: str | os.PathLike[str]) -> StoredModel:
         )
     if path.suffix in (".onnx", ".pt2"):
         raise UserError(f"{path} is for other runtimes and cannot be read back. Give the run folder or a .safetensors.")
-    return StoredModel(*read_export(path)) if path.suffix == ".safetensors" else _read_checkpoint(path)
+    try:
+        return StoredModel(*read_export(path)) if path.suffix == ".safetensors" else _read_checkpoint(path)
+    except UserError:
+        if (published := read_esrgan(path)) is None:
+            raise
+        return StoredModel(*published)
 
 
 def _read_newest(checkpoints: list[Path]) -> StoredModel:

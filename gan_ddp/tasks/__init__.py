@@ -6,10 +6,16 @@ from gan_ddp.config.registry import Registry
 from gan_ddp.config.schema import TaskConfig
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.task import Generate, Task
+from gan_ddp.tasks.autoencode import Autoencode
+from gan_ddp.tasks.cycle import Cycle
+from gan_ddp.tasks.translate import Translate
+from gan_ddp.tasks.upscale import Upscale
 
-__all__ = ["Generate", "Task"]
+__all__ = ["Autoencode", "Cycle", "Generate", "Task", "Translate", "Upscale"]
 
-TASKS: Registry[Task] = Registry("task", {"generate": Generate})
+TASKS: Registry[Task] = Registry(
+    "task", {"generate": Generate, "translate": Translate, "cycle": Cycle, "upscale": Upscale, "autoencode": Autoencode}
+)
 
 
 def build_task(config: TaskConfig, supplied: Task | None = None, **context: Any) -> Task:

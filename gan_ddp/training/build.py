@@ -14,12 +14,12 @@ from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import to_plain
 from gan_ddp.contracts import ROLES, Role
-from gan_ddp.data import Batches, TrainingSet, open_data
+from gan_ddp.data import Batches, TrainingSet
 from gan_ddp.distributed.batch_norm import synchronised_batch_norms
 from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.distributed.group import Group
 from gan_ddp.evaluation.sampling import Probe
-from gan_ddp.models.registry import MODELS, get_model
+from gan_ddp.models.registry import check_model, get_model, with_implied_arguments
 from gan_ddp.objectives.objective import Objective
 from gan_ddp.objectives.task import Task
 from gan_ddp.stored.fine_tuning import freeze_first_layers
@@ -87,7 +87,7 @@ def assemble(
     discriminator = strategy.wrap(parts.nets["discriminator"], "discriminator" in unused)
     strategy.group.broadcast_(parts.objective.state().values())
     strategy.build_optimizers(generator, discriminator, _setup(config, parts, stop))
-    phases = plan_phases(generator, discriminator, parts.objective, train.d_steps, train.reuse_fakes)
+    phases = plan_phases(generator, discriminator, parts.objective, train)
 
     seed, device, task = config.run.seed, precision.device, parts.objective.task
     batches = Batches(parts.data, seed, shard.batch_size, shard.rows, config.data.flip, device, precision.dtype)
@@ -114,12 +114,19 @@ def prepare(
     optimizers = {role: optimizer_factory(getattr(config.optim, role), f"optim.{role}", world.device) for role in ROLES}
     own_nets = {role: net for role in ROLES if (net := getattr(supplied, role)) is not None}
     check_nets(own_nets)
-    objective = _objective(config, supplied.task, precision)
+    # One rank a node goes first, so that a backbone is downloaded once.
+    early = world.together(lambda: _objective(config, supplied.task, precision) if world.local_rank == 0 else None)
+    objective = world.together(lambda: early or _objective(config, supplied.task, precision))
+    config = _with_settled_task(config, objective.task, world) if supplied.task is None else config
     schedule = Schedule(config.schedule, config.optim, config.train, objective)
     if len(own_nets) < 2:
-        MODELS.check(config.model.name, config.model.args, "model.args", ("resolution", "channels", "num_classes"))
+        check_model(config.model, objective.task.from_noise)
 
-    data = open_data(config.data, world, supplied.data, pairs=not objective.task.from_noise)
+    data = objective.task.open_data(config.data, world, supplied.data)
+    implied = objective.task.adapt(data, shard.batch_size)
+    precision.place(objective)
+    if len(own_nets) < 2:
+        config = _changed(config, "model", args=with_implied_arguments(config.model, implied))
     num_classes = len(data.class_names) if config.data.conditional else 0
     if config.data.channels is None:
         channels = 1 if len(data.item_shape) == 3 and data.item_shape[0] == 1 else 3
@@ -131,8 +138,10 @@ def prepare(
         is_zoo = "discriminator" not in own_nets and not is_import_path(config.model.name)
         check_combination(config.loss, spares["generator"], spares["discriminator"], is_zoo)
         spare_objective = _objective(config, supplied.task and copy_of(supplied.task), precision)
+        spare_objective.task.adapt(data, shard.batch_size)
+        precision.place(spare_objective)
         samples = data.samples([index % len(data) for index in range(shard.trial_size)])
-        findings = try_out(spares, spare_objective, samples, bool(num_classes), precision, config.train.channels_last)
+        findings = try_out(spares, spare_objective, samples, bool(num_classes), precision, config.train)
         return spares["generator"], findings
 
     spare, findings = world.together(trial)
@@ -159,12 +168,17 @@ def _changed(config: Config, section: str, **values: object) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
 
 
+def _with_settled_task(config: Config, task: Task, world: Group) -> Config:
+    first, *others = world.gather(task.settled_arguments())
+    if different := next((each for each in others if each != first), None):
+        raise UserError(f"Rank 0's task came to {first}, and another's to {different}. Set that under `task`.")
+    return _changed(config, "task", **first)
+
+
 def _objective(config: Config, task: Task | None, precision: Precision) -> Objective:
     reseed(derive_seed(config.run.seed, "objective"), precision.device)
     task = build_task(config.task, task, resolution=config.data.resolution, batch_size=config.train.batch_size)
-    objective = Objective(config.loss, config.augment, config.data.resolution, config.train.batch_size, task)
-    precision.place(objective)
-    return objective
+    return Objective(config.loss, config.augment, config.data.resolution, config.train.batch_size, task)
 
 
 def _nets(config: Config, num_classes: int, precision: Precision, own: dict[Role, nn.Module]) -> dict[Role, nn.Module]:

@@ -17,7 +17,7 @@ from gan_ddp.errors import UserError
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.strategies.tensors import stored_buffers
 from gan_ddp.training.callbacks import Run
-from gan_ddp.training.guards import check_replicas
+from gan_ddp.training.guards import check_replicas, checksum
 from gan_ddp.training.scoring import Scorer
 
 
@@ -141,7 +141,12 @@ class Checkpointer:
         check_replicas({"generator": run.generator, "discriminator": run.discriminator}, group)
         group.on_leader(run.trainer.ema.calibrate)
         state: dict[str, Any] = {name: part.state_dict() for name, part in self._shared.items()}
-        state["ranks"] = group.gather(_snapshot({name: part.state_dict() for name, part in self._local.items()}))
+        own: dict[str, Any] = {name: part.state_dict() for name, part in self._local.items()}
+        # What equals the leader's is in the shared state already, and a pool of images is large.
+        checksums = {name: checksum(tensor) for name, tensor in own["objective"].items()}
+        leaders = group.share(checksums)
+        own["objective"] = {name: each for name, each in own["objective"].items() if checksums[name] != leaders[name]}
+        state["ranks"] = group.gather(_snapshot(own))
 
         def hand_over() -> None:
             assert self._writer is not None

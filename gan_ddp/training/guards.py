@@ -75,11 +75,15 @@ class SkipGuard:
         return skipped
 
 
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
 def check_replicas(nets: dict[str, nn.Module], group: Group) -> None:
     """Stop unless every rank holds the same, finite weights."""
     weights = {f"{role}.{name}": each for role, net in nets.items() for name, each in net.named_parameters()}
     broken = [name for name, weight in weights.items() if not weight.isfinite().all()]
-    checksums = {name: zlib.crc32(weight.detach().cpu().contiguous().numpy().data) for name, weight in weights.items()}
+    checksums = {name: checksum(weight) for name, weight in weights.items()}
     reports = group.gather((broken, checksums))
     for rank, (broken, checksums) in enumerate(reports):
         if broken:

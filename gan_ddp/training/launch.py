@@ -173,15 +173,19 @@ class Launch:
         g_size, d_size = (sum(weight.numel() for weight in net.parameters()) for net in parts.nets.values())
         beside = sum(each.numel() for weights in run.trainer.strategy.beside_nets.values() for each in weights.values())
         classes = f" in {parts.num_classes} classes" if parts.num_classes else ""
+        summary = parts.data.summary and f"\n         {parts.data.summary}"
         console.say(
             f"Data     {own.get('data', config.data.source)}: {len(parts.data):,} samples of "
-            f"{'x'.join(map(str, parts.data.item_shape))}{classes}\n"
+            f"{'x'.join(map(str, parts.data.item_shape))}{classes}{summary}\n"
             f"Model    {own.get('generator', config.model.name)}: {g_size:,} parameters in G, {d_size:,} in D"
             f"{f', {beside:,} in the loss' if beside else ''}\n"
             f"Machine  {run.world_size} rank(s) on {parts.precision.device.type}, {config.strategy.name}, "
             f"{parts.precision.name}, batch {config.train.batch_size}\n"
             f"Watch    tensorboard --logdir {shlex.quote(str(run.path))}"
         )
+        if run.step < (alone := config.train.pretrain_steps):
+            joins = "then D joins" if alone < config.train.steps else "so D never joins this run"
+            console.say(f"G trains alone until step {alone:,} (train.pretrain_steps), {joins}.")
 
     def _conclude(self, parts: Components, run: Run, scorer: Scorer | None) -> None:
         step, path, quoted = run.step, run.path, shlex.quote(str(run.path))
@@ -201,4 +205,6 @@ class Launch:
             lines.append(f"  G = gan_ddp.load_generator({str(path)!r}, generator=G)  # The averaged weights.")
         elif parts.data.is_images and parts.objective.task.from_noise:
             lines.append(f"  gan-ddp sample {quoted} --seeds 0-63 --grid --out samples{' --trust-code' * trust}")
+        elif parts.data.is_images and not is_import_path(self._config.task.name) and self._supplied.task is None:
+            lines.append(f"  gan-ddp apply {quoted} IMAGE_OR_FOLDER --out results{' --trust-code' * trust}")
         console.say("\n".join(lines))

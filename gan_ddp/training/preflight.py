@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from gan_ddp import console
-from gan_ddp.config.schema import LossConfig
+from gan_ddp.config.schema import LossConfig, TrainConfig
 from gan_ddp.contracts import Role
 from gan_ddp.data import Samples
 from gan_ddp.distributed.group import Group
@@ -21,7 +21,7 @@ from gan_ddp.objectives.task import split_output
 from gan_ddp.strategies.tensors import trained_parameters
 from gan_ddp.torch_internals import BatchNorm
 from gan_ddp.training.machine import Precision, contiguous_inputs
-from gan_ddp.training.trainer import plan_phases
+from gan_ddp.training.trainer import Phase, plan_phases
 
 _LAYOUT_COMPLAINT = re.compile("view size is not compatible|contiguous|stride", re.IGNORECASE)
 
@@ -67,9 +67,10 @@ def try_out(
     samples: Samples,
     conditional: bool,
     precision: Precision,
-    channels_last: bool,
+    config: TrainConfig,
 ) -> Findings:
     """Run every phase once on a few samples. This spoils the buffers of `nets` and `objective`: pass spare ones."""
+    channels_last = config.channels_last
     items, labels, inputs = samples.for_nets(precision.device, precision.dtype)
     batch = Batch(items, labels=labels if conditional else None, condition=inputs)
     try:
@@ -79,14 +80,19 @@ def try_out(
                 if not channels_last:
                     stack.enter_context(contiguous_inputs(net))
             findings = Findings(channels_last, blurs=stack.enter_context(blurring.recording()))
-            _run_phases(nets, objective, objective.task.prepare(nets["generator"], batch), precision, findings)
+            phases = plan_phases(
+                nets["generator"], nets["discriminator"], objective, config.model_copy(update={"d_steps": 1})
+            )
+            _run_phases(phases, nets, objective, objective.task.prepare(nets["generator"], batch), precision, findings)
             return findings
     except UserError:
         raise
     except (RuntimeError, TypeError, ValueError) as error:
         # A net that calls `view` on images or feature maps works only in the ordinary layout.
         if channels_last and _LAYOUT_COMPLAINT.search(str(error)):
-            return try_out(nets, objective, samples, conditional, precision, channels_last=False)
+            return try_out(
+                nets, objective, samples, conditional, precision, config.model_copy(update={"channels_last": False})
+            )
         raise UserError(
             f"A trial step on {len(items)} sample(s) of shape {tuple(items.shape[1:])} failed, so the model, the loss "
             f"and the data do not fit together. {type(error).__name__}: {error}"
@@ -94,7 +100,12 @@ def try_out(
 
 
 def _run_phases(
-    nets: dict[Role, nn.Module], objective: Objective, batch: Batch, precision: Precision, findings: Findings
+    phases: list[Phase],
+    nets: dict[Role, nn.Module],
+    objective: Objective,
+    batch: Batch,
+    precision: Precision,
+    findings: Findings,
 ) -> None:
     generator, task = nets["generator"], objective.task
     if not isinstance(batch, Batch):
@@ -106,7 +117,7 @@ def _run_phases(
                 f"{tuple(batch.reals.shape[1:])}. Check data.resolution and data.channels."
             )
         findings.task_metrics = list(task.metrics(task.infer(generator, batch), batch))
-    for phase in plan_phases(generator, nets["discriminator"], objective, d_steps=1, reuse_fakes=False):
+    for phase in phases:
         with precision.autocast():
             loss, statistics = phase.operation(replace(batch))
         weights = list(trained_parameters(nets[phase.role]).values())

@@ -64,7 +64,7 @@ class Recorder:
         scorer = self._scorer if self._scorer and self._scorer.metric in metrics else None
         self._journal.add_metrics(metrics, step, scorer.protocol if scorer else None)
         if scorer:
-            console.say(f"Step {step}: {scorer.metric} is {metrics[scorer.metric]:.4g}.")
+            console.say(f"Step {step}: {', '.join(_score(name, metrics) for name in scorer.headline)}.")
         if "loss/d" in metrics:
             warn(self._journal, self._dominance.update(metrics), step)
 
@@ -73,6 +73,11 @@ def warn(journal: Journal, message: str | None, step: int) -> None:
     if message is not None:
         console.warn(f"Step {step}: {message}")
         journal.add_text("warnings", message, step)
+
+
+def _score(name: str, metrics: dict[str, float]) -> str:
+    plain = metrics.get(name.replace("eval/", "eval/baseline_"))
+    return f"{name} is {metrics[name]:.4g}" + ("" if plain is None else f" (baseline {plain:.4g})")
 
 
 def _summary(metrics: dict[str, float]) -> str:

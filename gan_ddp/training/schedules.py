@@ -26,22 +26,25 @@ from gan_ddp.strategies.optimizers import DEFAULT_BETAS
 # Maps the steps done since warm-up, and the steps that there are after it, to a multiple of the learning rate.
 Shape = Callable[[float, int], float]
 Span = Annotated[float, Field(gt=0, le=1)]  # The share of those steps that a decay takes.
+Hold = Annotated[float, Field(ge=0, lt=1)]  # The share that passes before it begins.
 
 
 def constant() -> Shape:
     return lambda done, total: 1.0
 
 
-def linear(final_factor: Fraction = 0.0, span: Span = 1.0) -> Shape:
-    return lambda done, total: 1 + (final_factor - 1) * min(done / (span * total), 1)
+def linear(final_factor: Fraction = 0.0, span: Span = 1.0, hold: Hold = 0.0) -> Shape:
+    return lambda done, total: (
+        1 + (final_factor - 1) * min(max(done - hold * total, 0) / (span * (1 - hold) * total), 1)
+    )
 
 
 def cosine(final_factor: Fraction = 0.0, span: Span = 1.0) -> Shape:
     return lambda done, total: 1 + (final_factor - 1) * _ease(done / (span * total))
 
 
-def stepwise(every: PositiveCount = 10_000, factor: Fraction = 0.5) -> Shape:
-    return lambda done, total: factor ** (done // every)
+def stepwise(every: PositiveCount = 10_000, factor: Fraction = 0.5, at: list[PositiveCount] | None = None) -> Shape:
+    return lambda done, total: factor ** (done // every if at is None else sum(done >= step for step in at))
 
 
 def _ease(progress: float) -> float:
@@ -110,10 +113,18 @@ class Schedule:
         """How far the `final_*` values have taken over, from 0 to 1."""
         return _ease((step - 1) / (self._train.burn_in * self._train.steps))
 
+    def is_pretraining(self, step: float) -> bool:
+        return step <= self._train.pretrain_steps
+
     def options(self, role: Role, step: float) -> dict[str, Any]:
         """An optimizer's options for a step, counted from 1."""
         optimizer: OptimizerConfig = getattr(self._optim, role)
-        rate = optimizer.lr * self._multiple(step)
+        if not self.is_pretraining(step):
+            rate = optimizer.lr * self._multiple(step - self._train.pretrain_steps)
+        else:
+            rate = (
+                optimizer.lr if role == "discriminator" or self._train.pretrain_lr is None else self._train.pretrain_lr
+            )
         if optimizer.name not in ("adam", "adamw"):
             return {"lr": rate}
         beta1, beta2 = map(float, optimizer.arguments.get("betas", DEFAULT_BETAS))
@@ -126,8 +137,11 @@ class Schedule:
         return {"lr": rate * share, "betas": (beta1**share, beta2**share)}
 
     def _multiple(self, step: float) -> float:
+        """The schedule begins when D joins."""
         warmup = self._warmup
-        after_warmup = self._shape(max(step - 1 - warmup, 0), max(self._train.steps - warmup, 1))
+        after_warmup = self._shape(
+            max(step - 1 - warmup, 0), max(self._train.steps - self._train.pretrain_steps - warmup, 1)
+        )
         return after_warmup * min(step / warmup, 1) if warmup else after_warmup
 
     def state_dict(self) -> dict[str, Any]:

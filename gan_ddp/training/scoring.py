@@ -18,6 +18,8 @@ class Scorer:
         self.names = {f"eval/{name}" for name in [*task_metrics, *evaluator.metric_names]}
         default = task_metrics[0] if task_metrics else evaluator.default_metric
         self.metric = find_metric(config.metric or default, self.names, "eval.metric")
+        own = [f"eval/{name}" for name in task_metrics if not name.startswith("baseline_")]
+        self.headline = list(dict.fromkeys([self.metric, *own]))
         self.protocol = evaluator.protocol(evaluator.sample_count)
         self.best_value, self.best_step, self._evaluations_since = math.nan, 0, 0
 

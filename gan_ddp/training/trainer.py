@@ -7,12 +7,13 @@ from functools import partial
 from torch import nn
 from torch.profiler import record_function
 
+from gan_ddp.config.schema import TrainConfig
 from gan_ddp.contracts import ROLES, Role
 from gan_ddp.data import Samples
 from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.objectives.batch import Batch, Result
 from gan_ddp.objectives.objective import Objective
-from gan_ddp.objectives.operations import DiscriminatorOperation, GeneratorOperation
+from gan_ddp.objectives.operations import DiscriminatorOperation, GeneratorOperation, PretrainingOperation
 from gan_ddp.strategies.base import Gradients, Strategy
 from gan_ddp.training.ema import AveragedGenerator
 from gan_ddp.training.feed import Feed
@@ -33,10 +34,12 @@ class Phase:
     new_reals: bool = False  # Otherwise it works on those of the phase before.
     same_batch: bool = False  # G is given what it was given in the phase before.
     keeps_fakes: bool = False  # The next phase would make the same fakes again.
+    pretraining: bool = False  # Runs before D joins, and no other phase does.
 
 
-def plan_phases(G: nn.Module, D: nn.Module, objective: Objective, d_steps: int, reuse_fakes: bool) -> list[Phase]:
+def plan_phases(G: nn.Module, D: nn.Module, objective: Objective, config: TrainConfig) -> list[Phase]:
     """D's updates, then G's, then those of the lazy regularisers."""
+    d_steps, reuse_fakes = config.d_steps, config.reuse_fakes
     d_penalties = objective.regularizers_by_interval("discriminator")
     g_penalties = objective.regularizers_by_interval("generator")
     d_operation = partial(DiscriminatorOperation, G, D, augment=objective.augment, task=objective.task)
@@ -50,6 +53,9 @@ def plan_phases(G: nn.Module, D: nn.Module, objective: Objective, d_steps: int, 
     phases += [Phase("g", "generator", g_operation(objective.loss, g_penalties.pop(1, {})), same_batch=reuse_fakes)]
     phases += [Phase(f"d_every_{k}", "discriminator", d_operation(None, lazy), k) for k, lazy in d_penalties.items()]
     phases += [Phase(f"g_every_{k}", "generator", g_operation(None, lazy), k) for k, lazy in g_penalties.items()]
+    if config.pretrain_steps:
+        alone = PretrainingOperation(G, D, task=objective.task)
+        phases += [Phase("g_alone", "generator", alone, new_reals=True, pretraining=True)]
     return phases
 
 
@@ -88,9 +94,10 @@ class Trainer:
         group, workers = self.strategy.group, self.strategy.workers
         reseed(derive_seed(self.feed.seed, step, workers.rank if workers else 0), group.device)
         self.feed.seek(step)
-        burn_in = self.schedule.burn_in(self.strategy.progress(step - 1) + 1)
+        position = self.strategy.progress(step - 1) + 1
+        burn_in, pretraining = self.schedule.burn_in(position), self.schedule.is_pretraining(position)
         for phase in self.phases:
-            if step % phase.every == 0:
+            if step % phase.every == 0 and phase.pretraining == pretraining:
                 with record_function(f"phase {phase.name}"):
                     self._update(phase, step, burn_in)
         with record_function("ema"):
@@ -115,7 +122,7 @@ class Trainer:
         else:
             closures = [partial(closure, rows) for rows in self.feed.shard.micro_rows]
             statistics, applied = self.strategy.update(phase.name, phase.role, closures)
-        self.guard.after_update(phase.name, applied)
+        self.guard.after_update("g" if phase.pretraining else phase.name, applied)
         self.statistics.add_update(statistics, applied, samples=self.feed.shard.size or 1)  # A server has none.
 
     def loss(self, phase: Phase, batch: Batch) -> Result:

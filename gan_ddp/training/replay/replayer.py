@@ -66,9 +66,9 @@ class Replayer:
     def _try(self) -> str | None:
         """Why updates cannot be replayed, or None once they are."""
         trainer, config, parts = self._trainer, self._config, parts_of(self._trainer)
-        phases = plan_phases(
-            parts["generator"], parts["discriminator"], trainer.objective, config.d_steps, config.reuse_fakes
-        )
+        stages_left = {trainer.schedule.is_pretraining(step) for step in (trainer.step + 1, config.steps)}
+        phases = plan_phases(parts["generator"], parts["discriminator"], trainer.objective, config)
+        phases = [phase for phase in phases if phase.pretraining in stages_left]
         rehearsal = self._group.together(
             lambda: Rehearsal(trainer, phases, self._own_parts) if trainer.feed.shard.size else None
         )

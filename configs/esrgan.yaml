@@ -1,0 +1,18 @@
+# ESRGAN (Wang et al., arXiv:1809.00219): a million steps of G alone on L1, then 400,000 against D.
+# Departures: the first stage's rate is flat, and D steps before G. For Real-ESRGAN (arXiv:2107.10833), add
+#   'task={degradation: realistic, turns: false, l1: 1, adversarial: 0.1}' model.args.discriminator=unet
+#   'task.layers={conv1_2: 0.1, conv2_2: 0.1, conv3_4: 1, conv4_4: 1, conv5_4: 1}'
+#   loss.name=non_saturating schedule.name=constant data.resolution=256 train.batch_size=48
+task: {name: upscale, scale: 4, l1: 0.01, perceptual: 1, adversarial: 0.005, backbone: vgg19}
+data: {resolution: 128, flip: true}
+model:
+  name: esrgan
+  args: {width: 64}
+loss: {name: relativistic_average}
+optim:
+  generator: {name: adam, lr: 1.0e-4, betas: [0.9, 0.99]}
+  discriminator: {name: adam, lr: 1.0e-4, betas: [0.9, 0.99]}
+schedule: {name: step, at: [50000, 100000, 200000, 300000], factor: 0.5}
+ema: {half_life_images: 11085} # A decay of 0.999 a step.
+train: {steps: 1400000, pretrain_steps: 1000000, pretrain_lr: 2.0e-4, batch_size: 16}
+eval: {batch_size: 16}

@@ -1,0 +1,30 @@
+"""Pass an image, or a folder of them, through a model that translates, upscales or autoencodes."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, .safetensors or ESRGAN's .pth")
+    parser.add_argument("source", type=Path, metavar="IMAGE_OR_FOLDER", help="of any sizes")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets <stem>.png for each image")
+    parser.add_argument("--reverse", action="store_true", help="for the task cycle: from targets to inputs")
+    parser.add_argument("--tile", type=int, metavar="N", help="the side of the tiles that a large image goes in")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
+    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
+
+
+def run(args: argparse.Namespace) -> None:
+    from gan_ddp.errors import UserError
+    from gan_ddp.inference.applying import apply_model
+    from gan_ddp.stored.loading import choose_device, load_model
+
+    model = load_model(args.model, args.trust_code, choose_device(args.device))
+    if model.from_noise:
+        raise UserError(f"{args.model} makes images from noise, and takes none. Use `gan-ddp sample` or `project`.")
+    channels = model.input_shape[0]
+    source, out = args.source.expanduser(), args.out.expanduser()
+    written, skipped = apply_model(model.generator, source, out, model.device, args.reverse, args.tile, channels)
+    if not written:
+        raise UserError(f"No image in {source} could be read.")
+    print(f"Wrote {written:,} image(s) to {args.out}{f', and skipped {len(skipped):,}' if skipped else ''}")

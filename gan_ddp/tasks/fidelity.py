@@ -1,0 +1,53 @@
+"""What the tasks share whose every input has a right answer: a perceptual distance, and the scores."""
+
+from typing import Any, Literal
+
+from torch import Tensor
+
+from gan_ddp import console
+from gan_ddp.errors import UserError
+from gan_ddp.evaluation.fidelity import psnr, ssim
+from gan_ddp.models.perceptual import Perceptual, choose_backbone
+from gan_ddp.objectives.batch import Batch
+from gan_ddp.objectives.task import Task
+from gan_ddp.runs.pictures import are_pictures
+
+Backbone = Literal["vgg16", "vgg19", "resnet18", "dinov2"] | None
+
+
+class FidelityTask(Task):
+    """A backbone that cannot be had is an error if the loss needs it, and otherwise costs only a score."""
+
+    higher_is_better = ("psnr", "ssim", "baseline_psnr", "baseline_ssim")
+
+    def __init__(self, backbone: Backbone, weights: str | None, loss_needs_it: bool) -> None:
+        super().__init__()
+        if backbone is None and loss_needs_it:
+            raise UserError("The perceptual loss needs a task.backbone. Name one, or set task.perceptual=0.")
+        try:
+            self.backbone = None if backbone is None else choose_backbone(backbone, weights)
+        except UserError as error:
+            if loss_needs_it or weights:
+                raise
+            console.warn(f"There will be no perceptual score, as with task.backbone=null. {error}")
+            self.backbone = None
+        self.lpips = Perceptual(self.backbone, distance="lpips", weights=weights) if self.backbone else None
+
+    def settled_arguments(self) -> dict[str, Any]:
+        return {"backbone": self.backbone}
+
+    def baseline(self, batch: Batch) -> Tensor | None:
+        """What one would get without a net."""
+        return None
+
+    def metrics(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        scores = self._scores(outputs, batch.reals)
+        if (plain := self.baseline(batch)) is not None:
+            scores |= {f"baseline_{name}": values for name, values in self._scores(plain, batch.reals).items()}
+        return scores
+
+    def _scores(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        scores = {"psnr": psnr(images, targets), "ssim": ssim(images, targets)}
+        if self.lpips is not None and are_pictures(images):
+            return {"perceptual": self.lpips(images.clamp(-1, 1), targets)} | scores
+        return scores
