@@ -38,6 +38,9 @@ TOY = [
     "eval.every=0",
     "log.every=2",
 ]
+PAIRS = ["data.inputs=builtin:fashion"]
+AUTOENCODER = ["task={backbone: null, perceptual: 0}", "train.pretrain_steps=1"]
+AUTOENCODER += ["model.args={width: 4, multipliers: [1, 1], blocks: 1, latent_channels: 2}"]
 
 
 def narrowed(recipe):
@@ -46,6 +49,15 @@ def narrowed(recipe):
     own = {
         "stylegan2_ada": ["loss.regularizers={r1: {every: 3}, path_length: {every: 2}}", "augment.probability=0.5"],
         "r3gan": ["model.args.blocks=1", "train.burn_in=1", "augment.probability=0.3"],
+        "pix2pix": [*PAIRS, "data.input_channels=3", "task.backbone=null", "model.args={width: 2, norm: batch}"],
+        "cyclegan": [*PAIRS, "task.pool=6", "model.args={width: 2, blocks: 1}"],
+        "esrgan": [
+            "task={scale: 2, backbone: null, perceptual: 0}",
+            "model.args={width: 4, blocks: 1}",
+            "train.pretrain_steps=1",
+        ],
+        "autoencoder_kl": AUTOENCODER,
+        "vqgan": [*AUTOENCODER, "model.args={codes: 8, unit_codes: true}"],
         **{name: ["train.d_steps=2"] for name in ("biggan", "sngan", "wgan_gp")},
     }
     return [*common, *own.get(recipe, [])]

@@ -84,7 +84,7 @@ def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group,
 
 
 def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, trust_code: bool) -> Report:
-    """The model's own training data is scored on what was held out of it. Other data, on its val folder or else whole."""
+    """Of the model's training data, what was held out is scored. Of other data, the val folder or else all."""
     description = model.description
     require_trust(name := description.task["name"], trust_code)
     if name not in TASKS.names() and not is_import_path(name):

@@ -17,7 +17,7 @@ from gan_ddp.objectives.task import Scene, Task
 
 
 class Cycle(Task):
-    """A sample is a target and an input, joined along the channels. G and D take `reverse=True` for the inputs' side."""
+    """A sample is a target and an input, joined along the channels. For the inputs' side, G and D take `reverse`."""
 
     def __init__(self, cycle: NonNegative = 10.0, identity: NonNegative = 5.0, pool: Count = 50) -> None:
         super().__init__()

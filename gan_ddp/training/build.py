@@ -18,6 +18,7 @@ from gan_ddp.data import Batches, TrainingSet
 from gan_ddp.distributed.batch_norm import synchronised_batch_norms
 from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.distributed.group import Group
+from gan_ddp.errors import UserError
 from gan_ddp.evaluation.sampling import Probe
 from gan_ddp.models.registry import check_model, get_model, with_implied_arguments
 from gan_ddp.objectives.objective import Objective
