@@ -24,8 +24,8 @@ from gan_ddp.training.trainer import Trainer
 COMMON = ["train.threads=1", "train.device=cpu", "eval.every=0", "log.every=50"]
 # All over TCP, as between nodes.
 RANKS_AND_OPTIONS = {
-    "ddp": (2, ["strategy.shared_memory=false"]),
-    "zero": (2, ["strategy.shared_memory=false"]),
+    "ddp": (2, []),
+    "zero": (2, []),
     "ps": (3, []),
     "rpc": (3, []),
     "redis": (3, []),

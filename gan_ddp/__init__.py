@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from gan_ddp import augmentations as augmentations
     from gan_ddp import losses as losses
     from gan_ddp import regularizers as regularizers
+    from gan_ddp import tasks as tasks
     from gan_ddp.config.loading import load_config as load_config
     from gan_ddp.data import load_dataset as load_dataset
     from gan_ddp.distributed.wrapping import wrap as wrap
     from gan_ddp.errors import TrainingError as TrainingError
     from gan_ddp.errors import UserError as UserError
     from gan_ddp.objectives.batch import Batch as Batch
+    from gan_ddp.objectives.objective import advance as advance
     from gan_ddp.objectives.operations import DiscriminatorOperation as DiscriminatorOperation
     from gan_ddp.objectives.operations import GeneratorOperation as GeneratorOperation
     from gan_ddp.objectives.task import Task as Task
@@ -34,6 +36,7 @@ _HOMES = {
     "Task": "objectives.task",
     "TrainingError": "errors",
     "UserError": "errors",
+    "advance": "objectives.objective",
     "load_config": "config.loading",
     "load_dataset": "data",
     "load_generator": "stored.loading",

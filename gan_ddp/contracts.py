@@ -24,7 +24,6 @@ class Generator(Protocol):
     def __call__(self, z: Tensor, labels: Tensor | None) -> Tensor: ...
 
 
-@runtime_checkable
 class Styled(Protocol):
     """A G with a style space, in which path length is measured and `project` searches."""
 
@@ -88,7 +87,6 @@ class Regularizer(Protocol):
     def __call__(self, scene: "Scene") -> Tensor: ...
 
 
-@runtime_checkable
 class Advancing(Protocol):
     """A module in a task, loss, regulariser or augmentation whose buffers move between steps."""
 
@@ -138,6 +136,10 @@ def returns_styles(generator: Any) -> bool:
     return bool(arguments and (arguments.varkw or "return_styles" in arguments.args + arguments.kwonlyargs))
 
 
+def has_style_space(generator: Any) -> bool:
+    return hasattr(generator, "styles") and hasattr(generator, "synthesize")
+
+
 def is_autoencoder(generator: Any) -> bool:
     return hasattr(generator, "last_weight_gradient")
 
@@ -148,6 +150,10 @@ def needs_batch_mean(loss: object) -> bool:
 
 def needs_reals(loss: AdversarialLoss) -> bool:
     return bool(getattr(loss, "generator_needs_reals", False))
+
+
+def advances(module: object) -> bool:
+    return callable(getattr(type(module), "advance", None))
 
 
 def role_of(part: object) -> str:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gan_ddp import console
+from gan_ddp.contracts import call, has_style_space
 from gan_ddp.data import read_image, to_float, to_uint8
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
@@ -43,7 +44,7 @@ def project(
     """Descend from the best few of many random latents to a C x H x W image in [-1, 1]."""
     generator: Any = model.generator
     target = target.to(model.device)
-    has_styles = hasattr(generator, "styles") and hasattr(generator, "synthesize")
+    has_styles = has_style_space(generator)
     z, labels = _candidates(model, label, seed)
     with torch.no_grad():
         codes = generator.styles(z, labels) if has_styles else z
@@ -54,7 +55,7 @@ def project(
         with private_randomness(seed, model.device):
             if has_styles:
                 return generator.synthesize(codes)
-            return generator(codes) if labels is None else generator(codes, labels[rows])
+            return call(generator, codes, None if labels is None else labels[rows])
 
     def distance(images: Tensor) -> Tensor:
         pixels = _mismatch(images, target)

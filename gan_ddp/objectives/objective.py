@@ -1,11 +1,13 @@
 """The task, loss, regularisers and augmentation of a run, and their state."""
 
-from functools import cached_property
+from collections.abc import Iterable
+from typing import cast
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from gan_ddp.config.schema import AugmentConfig, LossConfig
-from gan_ddp.contracts import ROLES, Advancing, AdversarialLoss, Role, input_gradients_of, role_of
+from gan_ddp.contracts import ROLES, Advancing, AdversarialLoss, Role, advances, input_gradients_of, role_of
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.augmentation import AUGMENTATIONS
@@ -59,14 +61,22 @@ class Objective(nn.Module):
             name: each for name, each in state.items() if isinstance(each, Tensor) and not name.startswith(backbones)
         }
 
-    @cached_property
-    def _advancing(self) -> list[Advancing]:
-        return [part for part in self.modules() if isinstance(part, Advancing) and callable(part.advance)]
-
     def advance_all(self, group: Group, step: int, burn_in: float) -> dict[str, Tensor]:
-        """After a step, let the parts agree their state over the ranks."""
-        reports = [part.advance(group, step, burn_in) for part in self._advancing]
-        return {name: value for report in reports for name, value in report.items()}
+        return advance([self], step, burn_in, group)
+
+
+def advance(
+    parts: Iterable[nn.Module], step: int, burn_in: float = 1.0, group: Group | None = None
+) -> dict[str, Tensor]:
+    """Call after each step, on all ranks, to move ADA's probability and running means. Returns scalars to log."""
+    if group is None:
+        world = dist.group.WORLD if dist.is_initialized() else None
+        group = Group(world.rank(), world.size(), tensors=world, control=world) if world else Group()
+    reports: dict[str, Tensor] = {}
+    for module in nn.ModuleList(parts).modules():
+        if advances(module):
+            reports |= cast(Advancing, module).advance(group, step, burn_in)
+    return reports
 
 
 def _is_backbone(module: nn.Module) -> bool:

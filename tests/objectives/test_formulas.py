@@ -105,6 +105,11 @@ def test_path_length():
     assert penalty(path_length, GeneratorOperation) == pytest.approx(2 * (lengths - lengths.mean() / 2).square().mean())
 
 
+def test_path_length_on_half_the_batch():
+    length = 3 * Draws(("test",), 2).fork("path_length").normal(2)[0].norm()
+    assert penalty(PathLength(weight=2, batch_shrink=2), GeneratorOperation) == pytest.approx(2 * length**2)
+
+
 def test_path_length_scales_by_pixels_and_averages_over_layers():
     class Styled(nn.Module):
         styles = True

@@ -91,7 +91,7 @@ OBJECTIVES = {
     "wasserstein, gradient penalty": ["loss.name=wasserstein", *penalties("gradient_penalty")],
     "relativistic, r1, r2": ["loss.name=relativistic", *penalties("r1", "r2")],
     **{f"lazy {name}": penalties(name, every=2) for name in ALL_PENALTIES},
-    "half the batch for path length": ["loss.regularizers.path_length.batch_shrink=2"],
+    "a shrunken batch for path length": ["loss.regularizers.path_length.batch_shrink=3"],
     "ada": ["augment={name: ada, probability: 0.5, ramp_images: 200, every: 2}", "data.flip=true", *penalties("r1")],
     "diffaugment": ["augment.name=diffaugment", *penalties("r2")],
     "an unused parameter": ["model.args.spare=true", *penalties("r1", every=2)],

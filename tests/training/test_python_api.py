@@ -181,8 +181,9 @@ def own_loop(out):
     G, D = gan_ddp.wrap(G), gan_ddp.wrap(D.double())
     loss, r1 = gan_ddp.losses.Hinge(), {"r1": gan_ddp.regularizers.R1(gamma=2.0)}
     augment = gan_ddp.augmentations.AdaptiveAugmentation(probability=0.0).double()
+    lecam = gan_ddp.regularizers.LeCam(decay=0.5).double()
     updates = [
-        (gan_ddp.DiscriminatorOperation(G, D, loss, augment=augment), D),
+        (gan_ddp.DiscriminatorOperation(G, D, loss, {"lecam": lecam}, augment), D),
         (gan_ddp.GeneratorOperation(G, D, loss, augment=augment), G),
         (gan_ddp.DiscriminatorOperation(G, D, None, r1), D),
     ]
@@ -196,8 +197,10 @@ def own_loop(out):
             operation(gan_ddp.Batch(reals, latents)).loss.backward()
             optimizers[net].step()
         average.update(step)
+        gan_ddp.advance([lecam], step)
         expected = (expected + G.module[0].bias.detach()) / 2
     torch.testing.assert_close(average.calibrated()[0].bias, expected)
+    assert lecam.real_mean.value != 0
     torch.save([G.module.state_dict(), D.module.state_dict()], f"{out}-{rank}")
 
 

@@ -79,8 +79,9 @@ class Negating(gan_ddp.Task):
 
 def test_pairs_reach_a_task_and_are_not_dropped_without_a_word(tmp_path, capsys):
     inputs = torch.rand(24, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
     pairs, G = TensorDataset(inputs, -inputs), nn.Conv2d(1, 1, 1)
-    options = [*TOY, "train.steps=150", "optim.generator.lr=0.05", "log.every=50"]
+    options = [*TOY, "train.steps=150", "optim.generator={lr: 0.1, betas: [0.8, 0.99]}", "log.every=50"]
     gan_ddp.train(
         gan_ddp.load_config(None, [*options, f"run.dir={tmp_path}/a"]), generator=G, data=pairs, task=Negating()
     )

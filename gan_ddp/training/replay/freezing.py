@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from gan_ddp.training.replay.program import Program, aten
 
 _READERS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
-_BOOKKEEPING = set(vars(nn.Module())) - {"training"} | {"_advancing"}
+_BOOKKEEPING = set(vars(nn.Module())) - {"training"}
 _DEPTH = 3  # How far into lists, dicts and plain objects an attribute is followed.
 
 
