@@ -208,6 +208,44 @@ def eager(config: Config) -> None:
         clock.tick(g_loss)
 
 
+def eager_images(config: Config) -> None:
+    """The loop of pix2pix's and ESRGAN's own code, in stock operators: one G forward, and D on each side in turn."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests" / "models"))
+    from plain_image_nets import PLAIN
+
+    is_paired = config.model.name == "pix2pix"
+    nets = get_model(config.model.name, config.data.resolution, 3, 0, **config.model.args)
+    plain = [lambda net, x, _, function=function: function(net, x) for function in PLAIN[config.model.name]]
+    G, D = (wrap(Stock(net, function)) for net, function in zip(nets, plain, strict=True))
+    g_optimizer, d_optimizer, clock = adam(G), adam(D), Clock(config)
+    size = config.train.batch_size // RANKS
+
+    for _ in range(config.train.steps):
+        targets = torch.rand(size, 3, *[config.data.resolution] * 2, device=DEVICE) * 2 - 1
+        inputs = targets.flip(0) if is_paired else F.avg_pool2d(targets, 4)
+        fakes = G(inputs)
+
+        def logits(images: Tensor, inputs: Tensor = inputs) -> Tensor:
+            return D(torch.cat([inputs, images], 1))[0] if is_paired else D(images)
+
+        real, fake = logits(targets), logits(fakes.detach())
+        if not is_paired:
+            real, fake = real - fake.detach().mean(), fake - real.detach().mean()
+        descend(d_optimizer, (F.softplus(-real) + F.softplus(fake)).mean() / 2)
+        D.requires_grad_(False)
+        with D.no_sync():
+            if is_paired:
+                loss = F.softplus(-logits(fakes)).mean() + 100 * F.l1_loss(fakes, targets)
+            else:
+                real, fake = logits(targets), logits(fakes)
+                loss = (F.softplus(real - fake.mean()) + F.softplus(real.mean() - fake)).mean() + F.l1_loss(
+                    fakes, targets
+                )
+            descend(g_optimizer, loss)
+        D.requires_grad_(True)
+        clock.tick(loss)
+
+
 def convolution(config: Config) -> None:
     """The best rate of a large 3x3 convolution on each rank, with all ranks busy."""
     from gan_ddp.distributed.group import Group
@@ -226,7 +264,7 @@ def convolution(config: Config) -> None:
 
 
 def main() -> None:
-    peers = {peer.__name__: peer for peer in (lightning, lightning_zoo, naive, eager, convolution)}
+    peers = {peer.__name__: peer for peer in (lightning, lightning_zoo, naive, eager, eager_images, convolution)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=peers)
     parser.add_argument("--config")

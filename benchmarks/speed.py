@@ -2,7 +2,7 @@
 
 python benchmarks/speed.py [PART ...] [--rounds N] [--ranks N] [--against CHECKOUT]
 
-The parts are gpu, calls, dcgan, zoo and overhead, and on request, compiled. With --against, the DCGAN and the zoo are
+The parts are gpu, calls, dcgan, zoo, images and overhead, and on request, compiled. With --against, the DCGAN and the zoo are
 timed against another checkout of this project instead.
 """
 
@@ -10,10 +10,12 @@ import argparse
 import platform
 import statistics
 import sys
+import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from harness import ROOT, TRAIN, Measured, measure, spread
 from scaling import count
@@ -123,6 +125,30 @@ def zoo(rounds: int, ranks: int) -> None:
         row(f"{recipe} against an eager fp32 loop", ratio(runs["ours"], runs["eager"]))
 
 
+def images(rounds: int, ranks: int) -> None:
+    """At full width, in fp32, and with no perceptual loss on either side. The peer makes its images up."""
+    works = {
+        "pix2pix": [f"train.batch_size={ranks}"],
+        "esrgan": [
+            "task.perceptual=0",
+            "train.pretrain_steps=0",
+            "model.args.blocks=6",
+            f"train.batch_size={2 * ranks}",
+        ],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(
+            photos := f"{folder}/photos.npy", np.random.default_rng(0).integers(0, 256, (32, 256, 256, 3), np.uint8)
+        )
+        for recipe, own in works.items():
+            work = ["--config", recipe, *COMMON, f"data.source={photos}", "task.backbone=null", "train.precision=fp32"]
+            work += [*own, *timed(2), *[f"data.inputs={photos}"] * (recipe == "pix2pix")]
+            runs = interleave(
+                {"ours": ([TRAIN, *work], ranks), "eager": ([PEERS, "eager_images", *work], ranks)}, rounds
+            )
+            row(f"{recipe} against an eager fp32 loop", ratio(runs["ours"], runs["eager"]))
+
+
 def gpu(rounds: int, ranks: int, narrowed: Sequence[str] = ()) -> None:
     """One launch each, as autotuning and compiling take most of the time."""
     print("| Work | Lightning | Eager | Replayed | Compiled and replayed | Target on an H100 |\n" + "|---" * 6 + "|")
@@ -182,8 +208,8 @@ def overhead(rounds: int, ranks: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (gpu, calls, dcgan, zoo, overhead, compiled)}
-    usual = ["gpu"] * ON_GPU + ["calls", "dcgan", "zoo", "overhead"]
+    parts = {part.__name__: part for part in (gpu, calls, dcgan, zoo, images, overhead, compiled)}
+    usual = ["gpu"] * ON_GPU + ["calls", "dcgan", "zoo", "images", "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=usual, metavar="PART")
     parser.add_argument("--rounds", type=int, default=5)

@@ -252,7 +252,7 @@ def test_a_published_esrgan_file_is_a_model_and_fine_tunes(tmp_path):
     ("recipe", "mistake", "message"),
     [
         ("pix2pix", "data.inputs=null", "data.side_by_side"),
-        ("pix2pix", "task.name=generate data.inputs=null", "is for task.name=translate"),
+        ("dcgan", "model.name=pix2pix", "is for task.name=translate"),
         ("dcgan", "task.name=cycle", "is for task.name=generate"),
         ("dcgan", "train.pretrain_steps=2", "nothing to learn without D"),
         ("cyclegan", "data.input_channels=3", "task.identity=0"),
