@@ -2,8 +2,8 @@
 
 python benchmarks/speed.py [PART ...] [--rounds N] [--ranks N] [--against CHECKOUT]
 
-The parts are gpu, calls, dcgan, zoo, images and overhead, and on request, compiled. With --against, the DCGAN and the zoo are
-timed against another checkout of this project instead.
+The parts are gpu, calls, dcgan, zoo, images and overhead, and on request, compiled. With --against, the DCGAN and the
+zoo are timed against another checkout of this project instead.
 """
 
 import argparse

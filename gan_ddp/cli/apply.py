@@ -3,15 +3,15 @@
 import argparse
 from pathlib import Path
 
+from gan_ddp.cli.arguments import add_model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, .safetensors or ESRGAN's .pth")
+    add_model(parser)
     parser.add_argument("source", type=Path, metavar="IMAGE_OR_FOLDER", help="of any sizes")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets <stem>.png for each image")
     parser.add_argument("--reverse", action="store_true", help="for the task cycle: from targets to inputs")
     parser.add_argument("--tile", type=int, metavar="N", help="the side of the tiles that a large image goes in")
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
-    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,10 +1,18 @@
 """Arguments that several commands take."""
 
+import argparse
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from gan_ddp.errors import UserError
+
+
+def add_model(parser: argparse.ArgumentParser, device: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, file of weights or pretrained name")
+    if device:
+        parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
+    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
 
 
 def parse_arguments(pairs: list[str]) -> dict[str, Any]:

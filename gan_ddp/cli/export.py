@@ -3,13 +3,14 @@
 import argparse
 from pathlib import Path
 
+from gan_ddp.cli.arguments import add_model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, .safetensors or pretrained name")
+    add_model(parser, device=False)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="its suffix chooses the format")
     parser.add_argument("--half", action="store_true", help="store a .safetensors file's weights as float16")
     parser.add_argument("--reverse", action="store_true", help="for the task cycle: the way from targets to inputs")
-    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -3,17 +3,17 @@
 import argparse
 from pathlib import Path
 
+from gan_ddp.cli.arguments import add_model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, .safetensors or pretrained name")
+    add_model(parser)
     parser.add_argument("--seeds", default="0-3", help="the seeds to visit, such as 1,2,3 (default: 0-3)")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .gif, or a .webp for full colour")
     parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help="default: the first seed's")
     parser.add_argument("--truncation", type=float, default=1.0, metavar="PSI", help="below 1: safer, less varied")
     parser.add_argument("--frames", type=int, default=30, metavar="N", help="from one seed to the next (default: 30)")
     parser.add_argument("--fps", type=int, default=25, metavar="N", help="frames a second (default: 25)")
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
-    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -3,9 +3,11 @@
 import argparse
 from pathlib import Path
 
+from gan_ddp.cli.arguments import add_model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, .safetensors or pretrained name")
+    add_model(parser)
     parser.add_argument("image", type=Path, metavar="IMAGE", help="cropped and resized as the training images were")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets both images and the latent")
     parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help="default: the one that fits best")
@@ -15,8 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--perceptual", metavar="NAME", help="vgg16 (the default, if it can be had), vgg19, resnet18, dinov2 or none"
     )
     parser.add_argument("--perceptual-weights", metavar="FILE", help="a local copy of that net's weights")
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
-    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
 
 
 def run(args: argparse.Namespace) -> None:

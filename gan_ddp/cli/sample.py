@@ -3,16 +3,16 @@
 import argparse
 from pathlib import Path
 
+from gan_ddp.cli.arguments import add_model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, .safetensors or pretrained name")
+    add_model(parser)
     parser.add_argument("--seeds", default="0-63", help="numbers and ranges, such as 1,5,10-12 (default: 0-63)")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets seed-000000.png and so on")
     parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help="default: each class in turn")
     parser.add_argument("--truncation", type=float, default=1.0, metavar="PSI", help="below 1: safer, less varied")
     parser.add_argument("--grid", action="store_true", help="also write them all as grid.png")
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
-    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,5 +1,7 @@
 """A mean over the ranks that can be differentiated to any order, traced and compiled."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,6 +12,7 @@ from torch import Tensor
 from gan_ddp.distributed.group import Group
 
 _groups: WeakValueDictionary[str, Group] = WeakValueDictionary()  # An operator takes a name, and not an object.
+_apart: list[bool] = []
 
 
 def widen(x: Tensor) -> Tensor:
@@ -25,9 +28,21 @@ def mean_over_ranks(tensor: Tensor, group: Group) -> Tensor:
     return _mean(tensor, group.tensors.group_name)
 
 
+@contextmanager
+def without_communication() -> Iterator[None]:
+    """Each rank takes its own value for the mean, so that one may fail or be slow without stranding the others."""
+    _apart.append(True)
+    try:
+        yield
+    finally:
+        _apart.pop()
+
+
 @torch.library.custom_op("gan_ddp::mean_over_ranks", mutates_args=())
 def _mean(tensor: Tensor, group_name: str) -> Tensor:
     group, total = _groups[group_name], tensor.clone(memory_format=torch.contiguous_format)
+    if _apart:
+        return total
     dist.all_reduce(total, group=group.tensors)
     return total / group.size
 

@@ -54,6 +54,10 @@ def join_world(device: str = "auto", timeout_seconds: float = 300) -> Iterator[G
             dist.destroy_process_group()
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")

@@ -44,11 +44,13 @@ class Batch:
         value = first + (final - first) * self.burn_in
         return value.to(self.reals.dtype) if isinstance(value, Tensor) else value
 
-    def twice(self) -> "Batch":
-        """To go with real and fake samples in one tensor."""
-        fields = {name: getattr(self, name) for name in ("labels", "condition")}
-        doubled: dict[str, Any] = {name: torch.cat([each, each]) for name, each in fields.items() if each is not None}
-        return replace(self, **doubled, extras={name: torch.cat([each, each]) for name, each in self.extras.items()})
+    def joined(self, other: "Batch") -> "Batch":
+        """What goes with the samples of both batches in one tensor."""
+        pairs = {"labels": (self.labels, other.labels), "condition": (self.condition, other.condition)}
+        both: dict[str, Any] = {name: torch.cat([a, b]) for name, (a, b) in pairs.items() if a is not None}
+        return replace(
+            self, **both, extras={name: torch.cat([a, other.extras[name]]) for name, a in self.extras.items()}
+        )
 
 
 class Verdict(NamedTuple):

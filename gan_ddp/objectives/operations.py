@@ -118,7 +118,7 @@ class _Operation(nn.Module):
 
     def forward(self, batch: Batch) -> Result:
         outputs: list[Any] = []
-        G, D = Net(self.generator, outputs), Net(self.discriminator, outputs)
+        G, D = Net(self.generator, outputs), Net(self.discriminator, outputs)  # They act as the bare nets do.
         scene = Scene(self.task, G, D, self.augment, batch, lambda: self._generate(G, batch), self.input_gradients)
 
         terms = self._terms(scene)
@@ -126,7 +126,9 @@ class _Operation(nn.Module):
         loss = torch.stack(list(terms.values())).sum()
 
         statistics = {name: value.detach() for name, value in (terms | scene.logged).items()}
-        return Result(loss + anchor(outputs) if self.loss is None else loss, statistics)
+        if self.loss is None:  # The anchor is zero. It gives every weight the gradient that DDP waits for.
+            loss = loss + anchor(outputs)
+        return Result(loss, statistics)
 
     def _generate(self, G: Net, batch: Batch) -> Any:
         raise NotImplementedError
@@ -137,7 +139,7 @@ class _Operation(nn.Module):
     def _over_heads(
         self, formula: Callable[..., Tensor], reals: list[Any], fakes: list[Tensor], batch: Batch
     ) -> Tensor:
-        """The mean of a formula over D's heads. Most have one."""
+        """The mean of a formula over D's heads."""
         options = {"mean": batch.mean} if needs_batch_mean(self.loss) else {}
         losses = [formula(real, fake, **options) for real, fake in zip(reals, fakes, strict=True)]
         return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
@@ -149,10 +151,10 @@ class DiscriminatorOperation(_Operation):
     def _terms(self, scene: Scene) -> dict[str, Tensor]:
         if self.loss is None:
             return {}
-        on_real, on_fake = scene.both_verdicts()
+        on_real, on_fake = scene.both_verdicts()  # `heads` lists D's logits: most Ds give one tensor.
         adversarial = self._over_heads(self.loss.discriminator, on_real.heads, on_fake.heads, scene.batch)
 
-        real, fake = on_real.scores.detach(), on_fake.scores.detach()
+        real, fake = on_real.scores.detach(), on_fake.scores.detach()  # One logit a sample.
         self.augment.observe(real)
         scene.logged |= {
             "score/real": real.mean(),
@@ -166,7 +168,7 @@ class DiscriminatorOperation(_Operation):
             output = self.task.generate(G, batch)
         if batch.keep_fakes:
             batch.fakes = output
-        return self.task.recall(split_output(output)[0].detach(), batch)
+        return self.task.fakes_for_d(split_output(output)[0].detach(), batch)
 
 
 class GeneratorOperation(_Operation):

@@ -56,7 +56,7 @@ class GradientPenalty(nn.Module):
     def forward(self, scene: Scene) -> Tensor:
         mix = scene.batch.draws.fork("gradient_penalty").uniform(*[1] * (scene.reals.ndim - 1))
         between = scene.fakes.lerp(scene.reals, mix).detach().requires_grad_()
-        (gradient,) = torch.autograd.grad(scene.score(between).sum(), between, create_graph=True)
+        (gradient,) = torch.autograd.grad(scene.logits_of(between).sum(), between, create_graph=True)
         return self.weight * (_norms(_squared_norms(gradient)) - 1).square().mean()
 
 
@@ -82,7 +82,8 @@ class R1(nn.Module):
 
     def forward(self, scene: Scene) -> Tensor:
         gamma = scene.batch.scheduled(self.gamma, self.final_gamma)
-        return gamma / 2 * _squared_norms(scene.input_gradient(input_gradients_of(self)[0])).mean()
+        (side,) = input_gradients_of(self)  # "real" for R1, and "fake" for R2.
+        return gamma / 2 * _squared_norms(scene.input_gradient(side)).mean()
 
 
 class R2(R1):
@@ -133,7 +134,7 @@ class FeatureMatching(nn.Module):
         if not (fakes := scene.verdict("fake").features):
             raise UserError("feature_matching needs a discriminator that returns (logits, features).")
         with torch.no_grad():
-            reals = scene.judge(scene.reals, augmentation="fake").features
+            reals = scene.judge(scene.reals, stream="fake").features
         differences = [widen(fake) - real for fake, real in zip(fakes, reals, strict=True)]
         if scene.batch.condition is None:
             differences = [scene.batch.mean(each) for each in differences]

@@ -52,8 +52,8 @@ class Task(nn.Module):
         """G's whole loss during `train.pretrain_steps`, before D joins."""
         return self.generator_terms(scene)
 
-    def recall(self, fakes: Tensor, batch: Batch) -> Tensor:
-        """The fakes that D trains on."""
+    def fakes_for_d(self, fakes: Tensor, batch: Batch) -> Tensor:
+        """The fakes that D trains on, which need not be the newest."""
         return fakes
 
     def images_in(self, samples: Tensor, batch: Batch) -> list[Tensor]:
@@ -157,18 +157,12 @@ class Scene:
     def both_verdicts(self) -> tuple[Verdict, Verdict]:
         """On real and on fake; from one pass where D allows it, and no input gradient would be computed in vain."""
         if takes_parts(self._discriminator) and not self._verdicts and len(self._differentiated) != 1:
-            (reals, first), (fakes, second) = self._augmented(self.reals, "real"), self._augmented(self.fakes, "fake")
-            both = first.twice()
-            if first.condition is not second.condition:
-                both.condition = torch.cat([first.condition, second.condition])
-            result = self._task.discriminate(self._discriminator.given(parts=2), torch.cat([reals, fakes]), both)
-            self._verdicts["real"], self._verdicts["fake"] = Verdict.of(result, 2 * len(reals)).halves()
-            self._judged_together = True
+            self._judge_together()
         return self.verdict("real"), self.verdict("fake")
 
-    def judge(self, samples: Tensor, augmentation: str = "other") -> Verdict:
-        """D's verdict on any samples. Those judged under one name are augmented alike."""
-        samples, batch = self._augmented(samples, augmentation)
+    def judge(self, samples: Tensor, stream: str = "other") -> Verdict:
+        """D's verdict on any samples. Those judged with one `stream` of draws are augmented alike."""
+        samples, batch = self._augmented(samples, stream)
         return Verdict.of(self._task.discriminate(self._discriminator, samples, batch), len(samples))
 
     def logits(self, side: Side) -> Tensor:
@@ -179,7 +173,7 @@ class Scene:
         real, fake = self.both_verdicts()
         return real.scores, fake.scores
 
-    def score(self, samples: Tensor) -> Tensor:
+    def logits_of(self, samples: Tensor) -> Tensor:
         return self.judge(samples).scores
 
     def input_gradient(self, side: Side) -> Tensor:
@@ -193,7 +187,7 @@ class Scene:
             self._gradients.update(zip(sides, gradients, strict=True))
         return self._gradients[side]
 
-    slope = input_gradient
+    slope, score = input_gradient, logits_of  # Their released names.
 
     def generate_with_styles(self, latents: Tensor, every: int = 1) -> tuple[Tensor, Tensor]:
         """Images, and the styles that made them, for every n-th latent. Without styles, the latents stand in."""
@@ -208,6 +202,17 @@ class Scene:
     @cached_property
     def _output(self) -> tuple[Tensor, dict[str, Any]]:
         return split_output(self._generate())
+
+    def _judge_together(self) -> None:
+        """One pass of D over the reals followed by the fakes."""
+        (reals, with_reals), (fakes, with_fakes) = (
+            self._augmented(self.reals, "real"),
+            self._augmented(self.fakes, "fake"),
+        )
+        D, both = self._discriminator.given(parts=2), with_reals.joined(with_fakes)
+        result = self._task.discriminate(D, torch.cat([reals, fakes]), both)
+        self._verdicts["real"], self._verdicts["fake"] = Verdict.of(result, 2 * len(reals)).halves()
+        self._judged_together = True
 
     def _samples(self, side: Side) -> Tensor:
         return self.reals if side == "real" else self.fakes

@@ -44,7 +44,7 @@ class StrategySetup:
     identity: str = ""  # Equal in processes that may train together.
 
 
-Plan = StrategySetup
+Plan = StrategySetup  # Its released name.
 
 
 class Strategy(ABC):

@@ -61,12 +61,12 @@ class DDPStrategy(Strategy):
     def _step(self, phase: str, role: Role, statistics: dict[str, Tensor]) -> Outcome:
         optimizer, loss_scale = self.optimizers[role], self.loss_scales[role]
         gradients = optimizer.gradients()
-        loss_scale.unscale_(gradients)
+        loss_scale.unscale_(gradients)  # The scale is 1, except in fp16.
         # One rank's infinity is in every rank's average, so all decide alike with no further collective.
         norm = gradient_norm(gradients)
         finite = norm.isfinite()
         statistics = statistics | self._before_step(phase, role, norm) | {norm_key(role): norm}
-        optimizer.step(finite)  # It changes nothing unless the gradient is finite.
+        optimizer.step(finite)  # The torch optimizer's step if `finite`, and then its zero_grad.
         loss_scale.update(finite)
         return Outcome(statistics, finite)
 

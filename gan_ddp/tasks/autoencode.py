@@ -50,10 +50,10 @@ class Autoencode(FidelityTask):
         return G(batch.reals)
 
     def generator_terms(self, scene: Scene) -> dict[str, Tensor]:
-        times = self._times(scene)
-        terms = {"l1": times * l1_loss(scene.fakes, scene.reals)}
+        factor = self._sum_factor(scene)
+        terms = {"l1": factor * l1_loss(scene.fakes, scene.reals)}
         if self.perceptual and self.lpips:
-            terms["perceptual"] = times * self.perceptual * self.lpips(scene.fakes, scene.reals).mean()
+            terms["perceptual"] = factor * self.perceptual * self.lpips(scene.fakes, scene.reals).mean()
         if "indices" in scene.outputs:
             _log_code_usage(scene)
         return terms | {
@@ -61,11 +61,11 @@ class Autoencode(FidelityTask):
         }
 
     def adversarial_weight(self, scene: Scene, adversarial: Tensor, terms: dict[str, Tensor]) -> float | Tensor:
-        """Makes D pull on G's last layer `adversarial` times as hard as the reconstruction error does."""
+        """`adversarial` times |∇ reconstruction| / (|∇ adversarial| + 1e-4), at G's last layer."""
         if not self.adaptive:
             return self.adversarial
-        times, reconstruction = self._times(scene), terms["l1"] + terms.get("perceptual", 0)
-        ratio = times * _pull(reconstruction / times, scene) / (_pull(adversarial, scene) + 1e-4)
+        factor, reconstruction = self._sum_factor(scene), terms["l1"] + terms.get("perceptual", 0)
+        ratio = factor * _gradient_norm(reconstruction / factor, scene) / (_gradient_norm(adversarial, scene) + 1e-4)
         scene.logged["weight/adversarial"] = weight = self.adversarial * ratio.clamp(0, 1e4)
         return weight
 
@@ -76,11 +76,11 @@ class Autoencode(FidelityTask):
     def preview(self, G: Any, batch: Batch) -> list[Tensor]:
         return [batch.reals, self.infer(G, batch)]
 
-    def _times(self, scene: Scene) -> int:
+    def _sum_factor(self, scene: Scene) -> int:
         return scene.reals.shape[1:].numel() if self.summed else 1
 
 
-def _pull(loss: Tensor, scene: Scene) -> Tensor:
+def _gradient_norm(loss: Tensor, scene: Scene) -> Tensor:
     """The norm of a loss's gradient over all ranks: for G's last weight or, if G does not give that, for its output."""
     (gradient,) = torch.autograd.grad(loss * _LIFT, scene.fakes, retain_graph=True)
     if "last_input" in scene.outputs:

@@ -19,9 +19,11 @@ from gan_ddp.objectives.task import Scene, Task
 class Cycle(Task):
     """A sample is a target and an input, joined along the channels. For the inputs' side, G and D take `reverse`."""
 
-    def __init__(self, cycle: NonNegative = 10.0, identity: NonNegative = 5.0, pool: Count = 50) -> None:
+    def __init__(
+        self, cycle: NonNegative = 10.0, identity: NonNegative = 5.0, adversarial: NonNegative = 4.0, pool: Count = 50
+    ) -> None:
         super().__init__()
-        self.cycle, self.identity, self.pool_size = cycle, identity, pool
+        self.cycle, self.identity, self.adversarial, self.pool_size = cycle, identity, adversarial, pool
         self.pool: Pool | None = None
 
     def open_data(self, config: DataConfig, group: Group, dataset: Any) -> TrainingSet:
@@ -48,7 +50,7 @@ class Cycle(Task):
         targets, inputs = self.images_in(batch.reals, batch)
         return torch.cat([G(inputs), G(targets, reverse=True)], dim=1)
 
-    def recall(self, fakes: Tensor, batch: Batch) -> Tensor:
+    def fakes_for_d(self, fakes: Tensor, batch: Batch) -> Tensor:
         return fakes if self.pool is None else self.pool(fakes, batch.draws.fork("pool"))
 
     def discriminate(self, D: Any, samples: Tensor, batch: Batch) -> Any:
@@ -68,7 +70,8 @@ class Cycle(Task):
         return terms
 
     def adversarial_weight(self, scene: Scene, adversarial: Tensor, terms: dict[str, Tensor]) -> float:
-        return 4.0  # The paper adds the two directions, and does not halve G's squares.
+        # The paper adds the two directions and does not halve G's squares, which makes 4 under `least_squares`.
+        return self.adversarial
 
     def infer(self, G: Any, batch: Batch) -> Tensor:
         return G(batch.condition)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
-from functools import partial
 from typing import Any
 
 from torch import nn
 
+from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import to_plain
@@ -66,7 +66,7 @@ class Components:
     findings: Findings
 
 
-Parts = Components
+Parts = Components  # Its released name.
 NOTHING_SUPPLIED = Supplied()
 
 
@@ -93,8 +93,7 @@ def assemble(
     seed, device, task = config.run.seed, precision.device, parts.objective.task
     batches = Batches(parts.data, seed, shard.batch_size, shard.rows, config.data.flip, device, precision.dtype)
     cleanup.callback(batches.close)
-    ready = partial(task.prepare, parts.nets["generator"])
-    feed = Feed(batches, shard, train.d_steps, seed, ready, bool(parts.num_classes), workers or Group(device=device))
+    feed = Feed(batches, shard, train.d_steps, seed, bool(parts.num_classes))
     exercise = Probe(task, parts.data, device).exercise(bool(parts.num_classes))
     ema = AveragedGenerator(
         generator, shard.batch_size, **dict(config.ema), exercise=exercise, spare=parts.spare_generator
@@ -146,6 +145,10 @@ def prepare(
         return spares["generator"], findings
 
     spare, findings = world.together(trial)
+    if findings.takes_batch_means and len(shard.micro_rows) > 1:
+        console.warn(
+            "The loss has a mean over the batch, which spans the ranks but not train.micro_batch_size's pieces."
+        )
     if world.any(not findings.channels_last):
         config = _changed(config, "train", channels_last=False)
     nets = _nets(config, num_classes, precision, own_nets)

@@ -1,18 +1,14 @@
-"""A rank's part of each global batch, and its micro-batches."""
+"""A rank's part of each global batch, and its draws."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
-
-from torch import Tensor
 
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.data import Batches, Samples
 from gan_ddp.distributed.draws import Draws
-from gan_ddp.distributed.group import Group
 from gan_ddp.errors import LocalError, UserError
-from gan_ddp.objectives.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,7 @@ class Shard:
         )
 
 
-Share = Shard
+Share = Shard  # Its released name.
 
 
 @dataclass
@@ -63,9 +59,7 @@ class Feed:
     shard: Shard
     d_steps: int
     seed: int
-    prepare: Callable[[Batch], Batch]  # The task's.
     conditional: bool
-    workers: Group
     _position: int = 0
     _step: int = 0
 
@@ -84,19 +78,6 @@ class Feed:
 
     def draws(self, step: int, phase: str, rows: slice, kind: Callable[..., Draws] = Draws) -> Draws:
         return kind((self.seed, step, phase), self.shard.batch_size, rows, self.batches.device, self.batches.dtype)
-
-    def batch(
-        self, samples: Samples, draws: Draws, burn_in: float | Tensor, keep_fakes: bool, previous: Batch | None
-    ) -> Batch:
-        """A new micro-batch, or the `previous` one again with other draws."""
-        if previous is not None:
-            fakes, previous.fakes = previous.fakes, None
-            return replace(previous, draws=draws, fakes=fakes)
-        # Keeping G's graph for several micro-batches would undo what accumulation saves; G then runs again.
-        keep_fakes = keep_fakes and len(self.shard.micro_rows) == 1
-        labels = samples.labels if self.conditional else None
-        batch = Batch(samples.items, labels=labels, draws=draws, condition=samples.inputs, group=self.workers)
-        return replace(self.prepare(replace(batch, burn_in=burn_in)), keep_fakes=keep_fakes)
 
     def state_dict(self) -> dict[str, int]:
         return {"position": self._position, "step": self._step}

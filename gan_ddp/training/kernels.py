@@ -96,6 +96,6 @@ def _seconds(form: Form, call: Call, batch: int, device: torch.device) -> float:
                 result = form(x, call.filter)
             result[0, 0, 0, 0].item()  # Waits for the device.
             best = min(best, time.perf_counter() - start)
-    except torch.OutOfMemoryError:
+    except Exception:  # Out of memory, or the compiler failed.
         return math.inf
     return best / _REPEATS

@@ -14,6 +14,7 @@ from torch import nn
 
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.distributed.group import Group
+from gan_ddp.distributed.world import usable_cores
 from gan_ddp.torch_internals import cpu_has_bf16
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -97,7 +98,7 @@ def _threads_per_rank(ranks: int) -> int:
     # torchrun sets OMP_NUM_THREADS=1 for several ranks, however many cores there are. Any other value is the user's.
     if ranks == 1 or os.environ.get("OMP_NUM_THREADS", "1") != "1":
         return torch.get_num_threads()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     with suppress(OSError, ValueError):
         cores //= 1 + int(Path("/sys/devices/system/cpu/smt/active").read_text())
     with suppress(OSError, ValueError):  # A container's quota.

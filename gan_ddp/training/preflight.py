@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from gan_ddp import console
@@ -29,6 +29,7 @@ _LAYOUT_COMPLAINT = re.compile("view size is not compatible|contiguous|stride", 
 @dataclass
 class Findings:
     channels_last: bool = True
+    takes_batch_means: bool = False
     statistic_names: set[str] = field(default_factory=set)
     has_unused_parameters: set[Role] = field(default_factory=set)
     task_metrics: list[str] = field(default_factory=list)
@@ -72,14 +73,21 @@ def try_out(
     """Run every phase once on a few samples. This spoils the buffers of `nets` and `objective`: pass spare ones."""
     channels_last = config.channels_last
     items, labels, inputs = samples.for_nets(precision.device, precision.dtype)
-    batch = Batch(items, labels=labels if conditional else None, condition=inputs)
+    findings = Findings(channels_last)
+
+    class WatchedBatch(Batch):
+        def mean(self, values: Tensor) -> Tensor:
+            findings.takes_batch_means = True
+            return super().mean(values)
+
+    batch = WatchedBatch(items, labels=labels if conditional else None, condition=inputs)
     try:
         with ExitStack() as stack:
             for net in nets.values():
                 precision.place(net, channels_last)
                 if not channels_last:
                     stack.enter_context(contiguous_inputs(net))
-            findings = Findings(channels_last, blurs=stack.enter_context(blurring.recording()))
+            findings.blurs = stack.enter_context(blurring.recording())
             phases = plan_phases(
                 nets["generator"], nets["discriminator"], objective, config.model_copy(update={"d_steps": 1})
             )

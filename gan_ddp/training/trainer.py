@@ -1,19 +1,21 @@
 """The loop: the phases of a step, and one update."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 from torch.profiler import record_function
 
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.contracts import ROLES, Role
 from gan_ddp.data import Samples
-from gan_ddp.distributed.draws import derive_seed, reseed
+from gan_ddp.distributed.draws import Draws, derive_seed, reseed
+from gan_ddp.distributed.group import Group
 from gan_ddp.objectives.batch import Batch, Result
 from gan_ddp.objectives.objective import Objective
 from gan_ddp.objectives.operations import DiscriminatorOperation, GeneratorOperation, PretrainingOperation
+from gan_ddp.objectives.wrapped import unwrap
 from gan_ddp.strategies.base import Gradients, Strategy
 from gan_ddp.training.ema import AveragedGenerator
 from gan_ddp.training.feed import Feed
@@ -33,7 +35,7 @@ class Phase:
     every: int = 1  # Runs on every such step, with its loss multiplied to make up for the others.
     new_reals: bool = False  # Otherwise it works on those of the phase before.
     same_batch: bool = False  # G is given what it was given in the phase before.
-    keeps_fakes: bool = False  # The next phase would make the same fakes again.
+    keep_fakes: bool = False  # Leaves G's output and graph in the batch, for a next phase with the `same_batch`.
     pretraining: bool = False  # Runs before D joins, and no other phase does.
 
 
@@ -47,7 +49,7 @@ def plan_phases(G: nn.Module, D: nn.Module, objective: Objective, config: TrainC
 
     d_main = d_operation(objective.loss, d_penalties.pop(1, {}))
     phases = [
-        Phase(f"d{turn}", "discriminator", d_main, new_reals=True, keeps_fakes=reuse_fakes and turn == d_steps)
+        Phase(f"d{turn}", "discriminator", d_main, new_reals=True, keep_fakes=reuse_fakes and turn == d_steps)
         for turn in range(1, d_steps + 1)
     ]
     phases += [Phase("g", "generator", g_operation(objective.loss, g_penalties.pop(1, {})), same_batch=reuse_fakes)]
@@ -90,7 +92,7 @@ class Trainer:
             yield step
 
     def train_step(self, step: int) -> None:
-        """Update D, then G, then the averages. None of this reads a value from the device."""
+        """Update D, then G, then the averages. The loop itself reads no value from the device."""
         group, workers = self.strategy.group, self.strategy.workers
         reseed(derive_seed(self.feed.seed, step, workers.rank if workers else 0), group.device)
         self.feed.seek(step)
@@ -107,16 +109,14 @@ class Trainer:
 
     def _update(self, phase: Phase, step: int, burn_in: float) -> None:
         with record_function("data"):
-            samples = self.feed.next() if phase.new_reals else self.feed.latest
+            samples = self.feed.next() if phase.new_reals else self.feed.latest  # This rank's rows of the batch.
 
         def closure(rows: slice) -> Result:
-            draws = self.feed.draws(step, phase.name, rows)
-            previous = self._batches[rows.start] if phase.same_batch else None
-            batch = self.feed.batch(self.feed.shard.cut(samples, rows), draws, burn_in, phase.keeps_fakes, previous)
-            self._batches[rows.start] = batch
-            return self.loss(phase, batch)
+            mine, draws = self.feed.shard.cut(samples, rows), self.feed.draws(step, phase.name, rows)
+            self._batches[rows.start] = self.batch(phase, mine, draws, burn_in, previous=self._batches.get(rows.start))
+            return self.loss(phase, self._batches[rows.start])
 
-        self.guard.before_update()
+        self.guard.before_update()  # It puts buffers back if the update is skipped.
         if program := self.replayed.get(phase.name):  # A trace of the same closures, and of their gradients.
             statistics, applied = self.strategy.apply(phase.name, phase.role, program(step, samples, burn_in))
         else:
@@ -124,6 +124,19 @@ class Trainer:
             statistics, applied = self.strategy.update(phase.name, phase.role, closures)
         self.guard.after_update("g" if phase.pretraining else phase.name, applied)
         self.statistics.add_update(statistics, applied, samples=self.feed.shard.size or 1)  # A server has none.
+
+    def batch(
+        self, phase: Phase, samples: Samples, draws: Draws, burn_in: float | Tensor, previous: Batch | None
+    ) -> Batch:
+        """One micro-batch of real samples, with what G is given for them."""
+        if phase.same_batch and previous is not None:  # G's update takes over D's batch, and any fakes left in it.
+            fakes, previous.fakes = previous.fakes, None
+            return replace(previous, draws=draws, fakes=fakes)
+        labels, ranks = samples.labels if self.feed.conditional else None, self.strategy.workers or Group()
+        batch = Batch(samples.items, labels=labels, condition=samples.inputs, draws=draws, burn_in=burn_in, group=ranks)
+        batch = self.objective.task.prepare(unwrap(self.strategy.nets["generator"]), batch)  # It draws the latents.
+        # Keeping G's graph for several micro-batches would undo what accumulation saves; G then runs again.
+        return replace(batch, keep_fakes=phase.keep_fakes and len(self.feed.shard.micro_rows) == 1)
 
     def loss(self, phase: Phase, batch: Batch) -> Result:
         """One micro-batch's part of this rank's mean loss."""

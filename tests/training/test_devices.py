@@ -11,6 +11,7 @@ import gan_ddp
 from gan_ddp.config.loading import list_recipes
 from gan_ddp.distributed.group import Group
 from gan_ddp.distributed.world import join_world
+from gan_ddp.models import blurring
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.ddp import DDPStrategy
 from gan_ddp.training import build
@@ -71,7 +72,8 @@ def step_eagerly_and_replayed(recipe, device):
     """Without autotuning, which would take most of the time."""
     options = [*narrowed(recipe), "train.deterministic=true", "train.replay=true", "train.steps=100"]
     config = gan_ddp.load_config(recipe, options)
-    with join_world(device) as world, build.bare_trainer(config, world) as trainer:
+    blur = blurring.using("triton" if (recipe, device) == ("r3gan", "cuda") else "convolution")
+    with join_world(device) as world, build.bare_trainer(config, world) as trainer, blur:
         for replay in (False, True):
             if replay:
                 Replayer(trainer, config.train, own_parts=True).start()  # It raises unless they match eager ones.
@@ -90,12 +92,17 @@ def test_steps_replay_and_never_wait_for_the_device(recipe, device):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "precision", "device"),
-    [("dcgan", "fp16", "cpu"), on_cuda("dcgan", "fp16"), on_cuda("stylegan2_ada", "fp32")],
+    ("recipe", "option", "device"),
+    [
+        ("dcgan", "train.precision=fp16", "cpu"),
+        on_cuda("dcgan", "train.precision=fp16"),
+        on_cuda("dcgan", "train.compile=true"),
+        on_cuda("stylegan2_ada", "train.blur=auto"),
+    ],
 )
-def test_a_whole_run_scores_saves_and_resumes(tmp_path, recipe, precision, device):
-    base = ["--config", recipe, *narrowed(recipe), f"train.device={device}", f"train.precision={precision}"]
-    base += ["train.sync_batchnorm=true", "log.every=8", "eval.samples=16"]
+def test_a_whole_replayed_run_scores_saves_and_resumes(tmp_path, recipe, option, device):
+    base = ["--config", recipe, *narrowed(recipe), f"train.device={device}", option]
+    base += ["train.replay=true", "log.every=8", "eval.samples=16"]
     first, second = (train(tmp_path, f"train.steps={steps}", ranks=ranks_on(device), base=base) for steps in (8, 16))
     assert (first["step"], second["step"], first["blur"]) == (8, 16, second["blur"])
     assert metrics(tmp_path)[-1]["skipped_updates"] < 0.5

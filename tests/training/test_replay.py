@@ -174,13 +174,14 @@ def test_a_net_that_a_trace_would_freeze_is_refused_before_training(tmp_path, ki
 
 
 def test_one_ranks_refusal_makes_all_fall_back_and_say_so_once(tmp_path):
-    options = ["train.compile=true", "model.name=test_replay:build_unevenly"]
-    assert start(tmp_path / "a", *options, ranks=2).expect(0).count("run eagerly and uncompiled: generator.calls") == 1
+    """Even where the update has collectives, which the other rank must not be left in."""
+    options = ["train.compile=true", "model.name=test_replay:build_unevenly", "train.sync_batchnorm=true"]
+    assert start(tmp_path / "a", *options, ranks=2).expect(0).count("run eagerly and uncompiled: it reads") == 1
     assert_identical(latest(tmp_path / "a"), train(tmp_path / "b", *options[1:], ranks=2))
 
 
 def build_unevenly(resolution, channels, num_classes):
-    return (Counting if torch.distributed.get_rank() else Fading)(), toys.Discriminator(False, False)
+    return (Branching if torch.distributed.get_rank() else Fading)(), toys.Discriminator(True, False)
 
 
 class Turn:
@@ -229,10 +230,19 @@ def keep_stale_draws(monkeypatch):
     monkeypatch.setattr(Tape, "seed", lambda *_: None)
 
 
-@pytest.mark.parametrize("plant", [freeze_burn_in, keep_stale_reals, keep_stale_draws])
+def keep_the_augmentations_stale_draws(monkeypatch):
+    """ADA starts at a probability of 0, where its draws count for nothing."""
+    monkeypatch.setattr(
+        Tape, "generators", property(lambda self: {call.generator: () for call in self.calls if not call.forks})
+    )
+
+
+@pytest.mark.parametrize(
+    "plant", [freeze_burn_in, keep_stale_reals, keep_stale_draws, keep_the_augmentations_stale_draws]
+)
 def test_the_check_at_launch_catches_a_planted_fault(tmp_path, monkeypatch, plant):
     plant(monkeypatch)
-    config = gan_ddp.load_config(None, [*PENALISED, "train.replay=true"])
+    config = gan_ddp.load_config(None, [*PENALISED, "augment={name: ada, groups: [blit]}", "train.replay=true"])
     with join_world("cpu") as world, bare_trainer(config, world) as trainer:
         with pytest.raises(gan_ddp.UserError, match="differ from the eager update's"):
             Replayer(trainer, config.train, own_parts=True).start()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import toys
-from launching import TOY, assert_identical, assert_same_weights, kill_and_resume, latest, metrics, start, train
+from launching import TOY, assert_identical, assert_same_weights, kill_and_resume, metrics, start, train
 from PIL import Image
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -138,7 +138,7 @@ def test_feature_matching_takes_its_means_over_all_ranks(tmp_path):
     assert "returns (logits, features)" in start(tmp_path / "none", base=base).expect(2)
     base += ["model.name=test_tasks:build_with_features"]
     assert_same_weights(train(tmp_path / "2", ranks=2, base=base), train(tmp_path / "1", base=base), 1e-8)
-    assert latest(tmp_path / "1")["step"] == 6
+    assert "not train.micro_batch_size" in start(tmp_path / "pieces", "train.micro_batch_size=6", base=base).expect(0)
 
 
 @pytest.mark.parametrize("takes_parts", [False, True])

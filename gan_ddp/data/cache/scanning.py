@@ -1,7 +1,6 @@
 """The one pass over a source: decode each image, set the unusable ones aside, and fingerprint the rest."""
 
 import hashlib
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ import numpy as np
 from gan_ddp import console
 from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode
 from gan_ddp.data.source import NO_LABEL, Source
+from gan_ddp.distributed.world import usable_cores
 from gan_ddp.errors import UserError
 
 _CHUNK = 32
@@ -35,8 +35,7 @@ class Inventory:
 
 def decoding_threads() -> int:
     """Pillow releases the interpreter lock, and threads, unlike forks, are safe beside gloo and CUDA."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, 16)
+    return min(usable_cores(), 16)
 
 
 def scan(source: Source, target: ImageFormat, keep: Callable[[int, np.ndarray], object] | None = None) -> Inventory:

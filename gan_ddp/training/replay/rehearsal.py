@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 from gan_ddp.contracts import ROLES
 from gan_ddp.distributed.draws import private_randomness
+from gan_ddp.distributed.global_mean import without_communication
+from gan_ddp.objectives.augmentation import AdaptiveAugmentation
 from gan_ddp.objectives.wrapped import unwrap
+from gan_ddp.training.replay.capture import capture
 from gan_ddp.training.replay.freezing import NotReplayable, refusing_python, require_alike, require_fixed_shapes
 from gan_ddp.training.replay.program import Program
 from gan_ddp.training.replay.update import Chain, Update, Workspace
@@ -44,8 +47,13 @@ class Rehearsal:
     def programs(self) -> list[Program]:
         return list({program: None for chain in self._chains for program in chain.programs.values()})
 
+    @property
+    def communicates(self) -> bool:
+        mean = torch.ops.gan_ddp.mean_over_ranks.default
+        return any(node.target is mean for program in self.programs for node in program.calls)
+
     def run_eagerly(self) -> None:
-        with self.undone(), nullcontext() if self._own_parts else refusing_python(self.parts):
+        with self._undone(), nullcontext() if self._own_parts else refusing_python(self.parts):
             stages = (chain.eagerly(_CHECKED_STEP, self._checked_samples, _CHECKED_BURN_IN) for chain in self._chains)
             self._expected = self._outcome(results for stage in stages for results in stage)
 
@@ -63,6 +71,13 @@ class Rehearsal:
             program.compile()
         self._compiled = True
 
+    def capture(self) -> None:
+        """Under other seeds than the check's, so that one frozen into a graph shows."""
+        for chain in self._chains:
+            chain.seed(_TRACED_STEP)
+        with self._undone(seed=1):
+            capture(self.updates)
+
     def check(self) -> float:
         """Run the updates as they now are. Returns their largest relative difference from the eager ones."""
 
@@ -72,7 +87,7 @@ class Rehearsal:
                 yield update.results()
 
         self._workspace.refill(self._traced_samples)
-        with self.undone():
+        with self._undone():
             outcome = self._outcome(replayed())
         errors = {name: _relative_error(outcome[name], expected) for name, expected in self._expected.items()}
         precision = self._trainer.precision.name
@@ -83,14 +98,16 @@ class Rehearsal:
         return max(errors.values())
 
     @contextmanager
-    def undone(self) -> Iterator[None]:
-        """The loss scale is 1 meanwhile, as gradients that overflow would say nothing."""
+    def _undone(self, seed: int = 0) -> Iterator[None]:
+        """Meanwhile the loss scale is 1 and ADA is half on: an overflow, or a probability of 0, would hide faults."""
         factors = [scale.factor for scale in self._trainer.strategy.loss_scales.values()]
         before = [(tensor, tensor.clone()) for tensor in [*self._state(nn.Module.buffers), *factors]]
         try:
             for factor in factors:
                 factor.fill_(1)
-            with private_randomness(0, self._device), torch.enable_grad():
+            if isinstance(augment := self._trainer.objective.augment, AdaptiveAugmentation):
+                augment.p.fill_(0.5)
+            with private_randomness(seed, self._device), without_communication(), torch.enable_grad():
                 yield
         finally:
             for tensor, saved in before:
@@ -100,7 +117,7 @@ class Rehearsal:
         state = self._state(nn.Module.parameters) + self._state(nn.Module.buffers)
         self._workspace.refill(self._traced_samples)
         self._workspace.burn_in.fill_(_TRACED_BURN_IN)
-        with self.undone():
+        with self._undone():
             program = chain.trace(_TRACED_STEP, rows, state)
             require_fixed_shapes(program)
             if not self._own_parts:
@@ -118,8 +135,11 @@ class Rehearsal:
             outcome[f"the gradients of phase {update.phase.name}"] = gradients
             outcome[f"the statistics of phase {update.phase.name}"] = statistics
         for name, part in self.parts.items():
-            if buffers := [buffer.flatten().cpu().double() for buffer in part.buffers()]:
-                outcome[f"the {name}'s buffers"] = torch.cat(buffers)
+            for kind, is_float in (("buffers", True), ("counters", False)):  # Large counts would drown the rest.
+                if buffers := [
+                    each.flatten().cpu().double() for each in part.buffers() if each.is_floating_point() == is_float
+                ]:
+                    outcome[f"the {name}'s {kind}"] = torch.cat(buffers)
         return outcome
 
 

@@ -10,7 +10,6 @@ from gan_ddp import console
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.errors import UserError, first_line
 from gan_ddp.training.callbacks import Run
-from gan_ddp.training.replay.capture import capture
 from gan_ddp.training.replay.freezing import Attributes, NotReplayable
 from gan_ddp.training.replay.rehearsal import Rehearsal, parts_of
 from gan_ddp.training.trainer import Trainer, plan_phases
@@ -80,8 +79,14 @@ class Replayer:
         if config.compile:
             stages["Compiling them, which takes minutes unless torch's cache has them"] = Rehearsal.compile
         if self._on_cuda and config.replay is not False:
-            stages["Capturing them as CUDA graphs"] = self._capture
+            stages["Capturing them as CUDA graphs"] = Rehearsal.capture
         for doing, stage in stages.items():
+            if stage is Rehearsal.capture and self._group.any(bool(rehearsal and rehearsal.communicates)):
+                reason = "the ranks take a mean together inside an update, which is not captured"
+                if config.replay is True or not config.compile:
+                    return reason
+                console.say(f"Updates run compiled, without CUDA graphs: {reason}.")
+                break
             with console.stage(doing):
                 reasons = self._group.gather(self._group.together(partial(self._attempt, stage, rehearsal)))
             if any(reasons):
@@ -103,13 +108,6 @@ class Replayer:
         except Exception as error:  # Tracer, compiler and driver each have errors of their own.
             return f"{type(error).__name__}: {first_line(error)}"
         return None
-
-    def _capture(self, rehearsal: Rehearsal) -> None:
-        targets = {node.target for program in rehearsal.programs for node in program.calls}
-        if self._config.replay == "auto" and torch.ops.gan_ddp.mean_over_ranks.default in targets:
-            raise NotReplayable("the ranks communicate inside an update; train.replay=true tries to capture that too")
-        with rehearsal.undone():
-            capture(rehearsal.updates)
 
     def _give_up(self, reason: str) -> None:
         self.close()

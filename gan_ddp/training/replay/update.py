@@ -10,7 +10,6 @@ from torch.profiler import record_function
 
 from gan_ddp.contracts import ROLES
 from gan_ddp.data import Samples
-from gan_ddp.distributed.draws import Draws
 from gan_ddp.objectives.batch import Batch
 from gan_ddp.strategies.base import Gradients
 from gan_ddp.strategies.tensors import flat_like
@@ -41,7 +40,7 @@ class Chain:
     """A phase, and the next if it works on the same batch. They are traced as one, as they may share G's forward."""
 
     def __init__(self, phases: list[Phase], workspace: Workspace) -> None:
-        self.workspace, self.feed = workspace, workspace.feed
+        self.workspace, self.feed, self._batch = workspace, workspace.feed, workspace.trainer.batch
         self.updates = [Update(phase, stage, self) for stage, phase in enumerate(phases)]
         self.programs: dict[int, Program] = {}  # By the size of the micro-batch.
         self.values: dict[int, Values] = {}  # What each micro-batch hands on between the stages, by its first row.
@@ -54,15 +53,9 @@ class Chain:
             for rows in self.feed.shard.micro_rows:
                 update.tape = Tape()
                 draws = self.feed.draws(step, update.phase.name, rows, partial(RecordingDraws, update.tape))
-                batch = self.feed.batch(
-                    self.feed.shard.cut(samples, rows),
-                    draws,
-                    burn_in,
-                    update.phase.keeps_fakes,
-                    previous.get(rows.start),
-                )
-                previous[rows.start] = batch
-                update.add(update.differentiate(batch))
+                mine = self.feed.shard.cut(samples, rows)
+                previous[rows.start] = self._batch(update.phase, mine, draws, burn_in, previous.get(rows.start))
+                update.add(update.differentiate(previous[rows.start]))
             yield update.results()
 
     def trace(self, step: int, rows: slice, state: list[Tensor]) -> Program:
@@ -71,11 +64,9 @@ class Chain:
             burn_in, batch, results = next(given), None, []
             samples = Samples(*islice(given, sum(each is not None for each in self.workspace.samples)))
             for update in self.updates:
-                played: Callable[..., Draws] = partial(
-                    PlayedDraws, update.tape, iter(list(islice(given, len(update.tape.calls))))
-                )
-                draws = self.feed.draws(step, update.phase.name, rows, played)
-                batch = self.feed.batch(samples, draws, burn_in, update.phase.keeps_fakes, batch)
+                drawn = iter(list(islice(given, len(update.tape.calls))))
+                draws = self.feed.draws(step, update.phase.name, rows, partial(PlayedDraws, update.tape, drawn))
+                batch = self._batch(update.phase, samples, draws, burn_in, batch)
                 results.append(update.differentiate(batch))
             return results
 
