@@ -48,6 +48,7 @@ class FidelityTask(Task):
 
     def _scores(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
         scores = {"psnr": psnr(images, targets), "ssim": ssim(images, targets)}
+        scores["l1"] = 127.5 * (images.clamp(-1, 1) - targets).abs().flatten(1).mean(1)
         if self.lpips is not None and are_pictures(images):
             return {"perceptual": self.lpips(images.clamp(-1, 1), targets)} | scores
         return scores
