@@ -90,7 +90,7 @@ def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, 
     if name not in TASKS.names() and not is_import_path(name):
         raise UserError(f"This model's task, a {name}, was passed to gan_ddp.train, so only your code can score it.")
     task = group.together(lambda: build_task(TaskConfig(**description.task), resolution=description.resolution))
-    keys = description.pairing | {"resolution": real.resolution or description.resolution, "fit": description.fit}
+    keys = description.pairing | {"resolution": description.resolution, "fit": description.fit}
     if real.inputs or real.side_by_side:
         keys |= {"inputs": real.inputs, "side_by_side": real.side_by_side}
     elif name == "translate" and not keys.get("side_by_side"):
@@ -100,9 +100,11 @@ def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, 
         section = data_config(source=real.source, args=real.args, channels=description.channels, **keys | changes)
         return task.open_data(section, group, None)
 
-    if (data := open_with()).fingerprint != description.fingerprint:
-        channels = {"input_channels": model.input_shape[0]} if name in ("translate", "cycle") else {}
-        data = open_with(held_out=0.0, jitter=1.0, **channels)
+    resized = {"resolution": real.resolution} if real.resolution else {}
+    with console.silenced():
+        is_training_data = open_with().fingerprint == description.fingerprint
+    channels = {"input_channels": model.input_shape[0]} if name in ("translate", "cycle") else {}
+    data = open_with(**resized) if is_training_data else open_with(held_out=0.0, jitter=1.0, **channels, **resized)
     evaluator = Evaluator(
         config, data.held_out or data, len(description.class_names), group, real.samples, task.to(group.device)
     )
