@@ -34,6 +34,8 @@ def main() -> None:
     stock = {"stock 4x4 convolutions": partial(patch.object, convolution, "_is_cpu_halving", lambda *_: False)}
     compare("dcgan", ["train.batch_size=32"], stock)
     compare("quickstart", ["train.batch_size=32", "data.channels=1"], stock)
+    stock = {"stock weight gradients": partial(patch.object, convolution, "_lacks_weight_kernel", lambda _: False)}
+    compare("stylegan2_ada", ["train.batch_size=2", "model.args.width=256", "loss.regularizers=null"], stock)
     blurs = {f"a blur by {name}": partial(blurring.using, name) for name in ("slices", "pools")}
     compare("stylegan2_ada", ["train.batch_size=8", "model.args.width=32", "loss.regularizers=null"], blurs)
 

@@ -208,8 +208,8 @@ def eager(config: Config) -> None:
         clock.tick(g_loss)
 
 
-def eager_images(config: Config) -> None:
-    """The loop of pix2pix's and ESRGAN's own code, in stock operators: one G forward, and D on each side in turn."""
+def eager_images(config: Config, shares_forward: bool = False) -> None:
+    """As `eager`, for pix2pix and ESRGAN: stock operators, and a G forward for each update."""
     sys.path.append(str(Path(__file__).parents[1] / "tests" / "models"))
     from plain_image_nets import PLAIN
 
@@ -223,7 +223,8 @@ def eager_images(config: Config) -> None:
     for _ in range(config.train.steps):
         targets = torch.rand(size, 3, *[config.data.resolution] * 2, device=DEVICE) * 2 - 1
         inputs = targets.flip(0) if is_paired else F.avg_pool2d(targets, 4)
-        fakes = G(inputs)
+        with torch.set_grad_enabled(shares_forward):
+            fakes = G(inputs)
 
         def logits(images: Tensor, inputs: Tensor = inputs) -> Tensor:
             return D(torch.cat([inputs, images], 1))[0] if is_paired else D(images)
@@ -234,6 +235,7 @@ def eager_images(config: Config) -> None:
         descend(d_optimizer, (F.softplus(-real) + F.softplus(fake)).mean() / 2)
         D.requires_grad_(False)
         with D.no_sync():
+            fakes = fakes if shares_forward else G(inputs)
             if is_paired:
                 loss = F.softplus(-logits(fakes)).mean() + 100 * F.l1_loss(fakes, targets)
             else:
@@ -244,6 +246,11 @@ def eager_images(config: Config) -> None:
             descend(g_optimizer, loss)
         D.requires_grad_(True)
         clock.tick(loss)
+
+
+def sharing_images(config: Config) -> None:
+    """With one G forward for both updates, as in those papers' own code."""
+    eager_images(config, shares_forward=True)
 
 
 def convolution(config: Config) -> None:
@@ -264,7 +271,10 @@ def convolution(config: Config) -> None:
 
 
 def main() -> None:
-    peers = {peer.__name__: peer for peer in (lightning, lightning_zoo, naive, eager, eager_images, convolution)}
+    peers = {
+        peer.__name__: peer
+        for peer in (lightning, lightning_zoo, naive, eager, eager_images, sharing_images, convolution)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=peers)
     parser.add_argument("--config")

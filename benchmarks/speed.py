@@ -143,10 +143,10 @@ def images(rounds: int, ranks: int) -> None:
         for recipe, own in works.items():
             work = ["--config", recipe, *COMMON, f"data.source={photos}", "task.backbone=null", "train.precision=fp32"]
             work += [*own, *timed(2), *[f"data.inputs={photos}"] * (recipe == "pix2pix")]
-            runs = interleave(
-                {"ours": ([TRAIN, *work], ranks), "eager": ([PEERS, "eager_images", *work], ranks)}, rounds
-            )
+            scripts = {"eager": [PEERS, "eager_images"], "ours": [TRAIN], "sharing": [PEERS, "sharing_images"]}
+            runs = interleave({name: ([*script, *work], ranks) for name, script in scripts.items()}, rounds)
             row(f"{recipe} against an eager fp32 loop", ratio(runs["ours"], runs["eager"]))
+            row(f"{recipe} against one that shares G's forward", ratio(runs["ours"], runs["sharing"]))
 
 
 def gpu(rounds: int, ranks: int, narrowed: Sequence[str] = ()) -> None:

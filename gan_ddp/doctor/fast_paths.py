@@ -12,7 +12,7 @@ from gan_ddp.models.blurring import FORMS, Call, Filter
 from gan_ddp.models.convolution import conv2d
 from gan_ddp.models.resampling import conv_then_pool, upsample_then_conv
 from gan_ddp.strategies.optimizers import DEFAULT_BETAS, optimizer_factory
-from gan_ddp.strategies.stepping import GuardedOptimizer
+from gan_ddp.strategies.stepping import LARGE_WEIGHT, GuardedOptimizer
 from gan_ddp.training.kernels import find_fault, time_forms
 from gan_ddp.training.machine import has_native_bf16
 
@@ -67,7 +67,7 @@ def blurs(device: torch.device) -> str:
 
 def optimizer(device: torch.device) -> str:
     """The fused step against the plain one, with an infinite gradient in between that must change nothing."""
-    first, *gradients = torch.randn(4, 8, 4, 3, 3, generator=torch.Generator().manual_seed(0))
+    first, *gradients = torch.randn(4, LARGE_WEIGHT // 16, 4, 2, 2, generator=torch.Generator().manual_seed(0))
     ours, plain = first.to(device, memory_format=torch.channels_last, copy=True), first.double()
     guarded = GuardedOptimizer({"weight": ours}, optimizer_factory(OptimizerConfig(lr=0.1), "optim", device))
     stock = torch.optim.Adam([plain], lr=0.1, betas=DEFAULT_BETAS, foreach=False)

@@ -12,6 +12,7 @@ from gan_ddp.models import halving
 from gan_ddp.torch_internals import backward_reaches
 
 __all__ = ["compute_dtype", "conv2d", "uses_own_gradients", "widen", "without_autocast"]
+_MANY_WEIGHTS, _LARGE_MAPS = 2**19, 2**19
 
 
 def conv2d(
@@ -94,11 +95,33 @@ class _Convolution(torch.autograd.Function):
         if _is_wanted(ctx, 1) and special and halving.has_fast_weight_gradient(small, weight):
             grad_weight = halving.weight_gradient(large, small)
         elif _is_wanted(ctx, 1):
-            layout = ([stride] * 2, [padding] * 2, [1, 1], transposed, [0, 0], groups)
-            grad_weight = torch.ops.aten.convolution_backward(grad, x, weight, None, *layout, [False, True, False])[1]
+            grad_weight = _weight_gradient(grad, x, weight, ctx.shape)
         if _is_wanted(ctx, 2):
             grad_bias = grad.sum((0, 2, 3))
         return grad_x, grad_weight, grad_bias, None, None
+
+
+def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, shape: tuple) -> Tensor:
+    stride, padding, groups, transposed = shape
+    large, small = (grad, x) if transposed else (x, grad)
+    if groups == 1 and _lacks_weight_kernel(x):
+        if (
+            weight.numel() >= _MANY_WEIGHTS
+            and small.shape[2:].numel() <= 32 * 32
+            and weight.shape[2] == weight.shape[3]
+        ):
+            matrix = small.transpose(0, 1).flatten(1) @ halving.patches(large, weight.shape[2], stride, padding)
+            return matrix.view(len(weight), *weight.shape[2:], -1).permute(0, 3, 1, 2)
+        if large.shape[1:].numel() >= _LARGE_MAPS:
+            grad, x, weight = grad.contiguous(), x.contiguous(), weight.contiguous()
+    layout = ([stride] * 2, [padding] * 2, [1, 1], transposed, [0, 0], groups)
+    return torch.ops.aten.convolution_backward(grad, x, weight, None, *layout, [False, True, False])[1]
+
+
+def _lacks_weight_kernel(x: Tensor) -> bool:
+    """Without AVX-512, oneDNN's weight gradient in channels-last runs at half the rate of either way round it."""
+    is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled()
+    return is_plain and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _is_cpu_halving(x: Tensor, weight: Tensor, shape: tuple) -> bool:

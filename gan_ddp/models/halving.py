@@ -20,7 +20,7 @@ def halve(large: Tensor, weight: Tensor) -> Tensor:
     batch, _, height, width = large.shape
     if height * width > 8 * 8 or weight.numel() < _MANY_WEIGHTS:
         return F.conv2d(large, weight, None, 2, 1)
-    return _linear(_patches(large), _matrix(weight)).view(batch, height // 2, width // 2, -1).permute(0, 3, 1, 2)
+    return _linear(patches(large), _matrix(weight)).view(batch, height // 2, width // 2, -1).permute(0, 3, 1, 2)
 
 
 def double(small: Tensor, weight: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def has_fast_weight_gradient(small: Tensor, weight: Tensor) -> bool:
 
 def weight_gradient(large: Tensor, small: Tensor) -> Tensor:
     """One of the two maps is the layer's input, and the other the gradient of its output."""
-    matrix = _linear(_rows(small).T.contiguous(), _patches(large).T)
+    matrix = _linear(_rows(small).T.contiguous(), patches(large).T)
     return matrix.view(len(matrix), 4, 4, -1).permute(0, 3, 1, 2)
 
 
@@ -62,9 +62,15 @@ def _blocks_by_product(small: Tensor, weight: Tensor) -> Tensor:
     return blocks
 
 
-def _patches(large: Tensor) -> Tensor:
-    padded = F.pad(large.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
-    return padded.unfold(1, 4, 2).unfold(2, 4, 2).permute(0, 1, 2, 4, 5, 3).reshape(-1, 16 * large.shape[1])
+def patches(large: Tensor, side: int = 4, stride: int = 2, padding: int = 1) -> Tensor:
+    """A row for each position of a kernel."""
+    padded = F.pad(large.permute(0, 2, 3, 1), (0, 0, *[padding] * 4))
+    return (
+        padded.unfold(1, side, stride)
+        .unfold(2, side, stride)
+        .permute(0, 1, 2, 4, 5, 3)
+        .reshape(-1, side**2 * large.shape[1])
+    )
 
 
 def _rows(small: Tensor) -> Tensor:

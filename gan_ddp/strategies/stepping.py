@@ -8,6 +8,8 @@ from torch import Tensor, optim
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.tensors import laid_out_like
 
+LARGE_WEIGHT = 2**18
+
 
 class GuardedOptimizer:
     """One net's optimizer. Its state is stored by parameter name, so that any strategy can resume it."""
@@ -15,6 +17,7 @@ class GuardedOptimizer:
     def __init__(self, parameters: dict[str, Tensor], factory: OptimizerFactory) -> None:
         self.parameters = parameters
         self.optimizer = factory(list(self.parameters.values()))
+        self._large_on_cpu = [each for each in parameters.values() if each.is_cpu and each.numel() >= LARGE_WEIGHT]
 
     @property
     def local(self) -> optim.Optimizer:
@@ -57,6 +60,10 @@ class GuardedOptimizer:
             for group in self.local.param_groups:
                 for parameter in group["params"]:
                     self.local.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        for weight in self._large_on_cpu:
+            # The CPU's kernel walks memory in order, yet first makes an unused copy of a channels-last gradient.
+            if weight.grad is not None:
+                weight.grad = weight.grad.as_strided(weight.shape, _ordinary_strides(weight))
         self.local.found_inf = (~finite).float()  # type: ignore[attr-defined]
         self.optimizer.step()
 
@@ -70,6 +77,10 @@ class GuardedOptimizer:
         self.optimizer.step()
         for tensor, old in zip(tensors, before, strict=True):
             torch.where(finite, tensor, old, out=tensor)
+
+
+def _ordinary_strides(weight: Tensor) -> list[int]:
+    return [weight.shape[axis + 1 :].numel() for axis in range(weight.ndim)]
 
 
 def _restored(parameter: Tensor, value: Any) -> Any:

@@ -10,7 +10,7 @@ from plain_nets import PLAIN, filter_down, filter_only, filter_up
 from torch.utils._python_dispatch import TorchDispatchMode
 from zoo_cases import latents_and_labels, penalised_loss, small_nets
 
-from gan_ddp.models import resampling
+from gan_ddp.models import convolution, resampling
 from gan_ddp.models.convolution import conv2d
 
 
@@ -37,6 +37,20 @@ def test_convolution_equals_the_stock_one(stride, padding, groups, transposed, s
     fast = partial(conv2d, stride=stride, padding=padding, groups=groups, transposed=transposed, slope=slope)
     inputs = random(2, 4, 6, 7), random(4, 4 // groups, 3, 3), random(4)
     torch.testing.assert_close(derivatives(fast, inputs), derivatives(plain, inputs))
+
+
+@pytest.mark.parametrize("threshold", ["_MANY_WEIGHTS", "_LARGE_MAPS"])
+@pytest.mark.parametrize(
+    ("side", "stride", "padding", "transposed"),
+    [(3, 1, 1, False), (3, 2, 0, False), (3, 2, 0, True), (4, 2, 1, True), (1, 1, 0, False)],
+)
+def test_the_weight_gradients_for_avx2_equal_the_stock_one(monkeypatch, threshold, side, stride, padding, transposed):
+    monkeypatch.setattr(convolution, "_lacks_weight_kernel", lambda _: True)
+    monkeypatch.setattr(convolution, threshold, 1)
+    x, weight = random(2, 4, 6, 7), random(*((4, 5) if transposed else (5, 4)), side, side)
+    stock = (F.conv_transpose2d if transposed else F.conv2d)(x, weight, None, stride, padding)
+    ours = conv2d(x, weight, stride=stride, padding=padding, transposed=transposed)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), weight) for each in (ours, stock)))
 
 
 def test_a_penalty_runs_only_the_convolutions_that_it_needs():
