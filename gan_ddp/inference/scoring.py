@@ -89,7 +89,15 @@ def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, 
     require_trust(name := description.task["name"], trust_code)
     if name not in TASKS.names() and not is_import_path(name):
         raise UserError(f"This model's task, a {name}, was passed to gan_ddp.train, so only your code can score it.")
-    task = group.together(lambda: build_task(TaskConfig(**description.task), resolution=description.resolution))
+    section = dict(description.task)
+    if name in ("translate", "upscale", "autoencode"):  # Only a score needs the backbone now, and may be done without.
+        section["perceptual"] = 0.0
+        if section.get("weights") and not Path(section["weights"]).expanduser().exists():
+            console.warn(
+                f"The backbone's weights are no longer at {section.pop('weights')}, so the usual ones are used."
+            )
+    context = {"resolution": description.resolution, "batch_size": config.batch_size}
+    task = group.together(lambda: build_task(TaskConfig(**section), **context))
     keys = description.pairing | {"resolution": description.resolution, "fit": description.fit}
     if real.inputs or real.side_by_side:
         keys |= {"inputs": real.inputs, "side_by_side": real.side_by_side}
@@ -97,14 +105,18 @@ def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, 
         raise UserError("This model is scored on pairs. Give --inputs or --side-by-side beside --data.")
 
     def open_with(**changes: Any) -> TrainingSet:
-        section = data_config(source=real.source, args=real.args, channels=description.channels, **keys | changes)
-        return task.open_data(section, group, None)
+        wanted = data_config(source=real.source, args=real.args, channels=description.channels, **keys | changes)
+        return task.open_data(wanted, group, None)
 
     resized = {"resolution": real.resolution} if real.resolution else {}
-    with console.silenced():
-        is_training_data = open_with().fingerprint == description.fingerprint
-    channels = {"input_channels": model.input_shape[0]} if name in ("translate", "cycle") else {}
-    data = open_with(**resized) if is_training_data else open_with(held_out=0.0, jitter=1.0, **channels, **resized)
+    as_trained = None
+    with console.silenced(), suppress(UserError):  # Other data need not fit the training's settings.
+        as_trained = open_with()
+    if as_trained is None or as_trained.fingerprint != description.fingerprint:
+        channels = {"input_channels": model.input_shape[0]} if name in ("translate", "cycle") else {}
+        data = open_with(held_out=0.0, jitter=1.0, **channels, **resized)
+    elif len(data := open_with(**resized)) != len(as_trained):
+        raise UserError("At this size other images would be held out than in training. Leave out --resolution.")
     evaluator = Evaluator(
         config, data.held_out or data, len(description.class_names), group, real.samples, task.to(group.device)
     )

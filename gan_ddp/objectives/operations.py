@@ -112,7 +112,7 @@ class _Operation(nn.Module):
         super().__init__()
         self.generator, self.discriminator, self.loss = generator, discriminator, loss
         self.regularizers = dict(regularizers or {})
-        self.augment = Augmentation() if augment is None else augment
+        self.augment = Augmentation() if augment is None else augment  # The base class changes nothing.
         self.task = Generate() if task is None else task
         self.input_gradients = {side for each in self.regularizers.values() for side in input_gradients_of(each)}
 
@@ -151,7 +151,7 @@ class DiscriminatorOperation(_Operation):
     def _terms(self, scene: Scene) -> dict[str, Tensor]:
         if self.loss is None:
             return {}
-        on_real, on_fake = scene.both_verdicts()  # `heads` lists D's logits: most Ds give one tensor.
+        on_real, on_fake = scene.both_verdicts()  # `heads` lists D's logits, unchanged: one tensor for most Ds.
         adversarial = self._over_heads(self.loss.discriminator, on_real.heads, on_fake.heads, scene.batch)
 
         real, fake = on_real.scores.detach(), on_fake.scores.detach()  # One logit a sample.

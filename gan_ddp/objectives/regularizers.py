@@ -120,7 +120,7 @@ class PathLength(nn.Module):
 class FeatureMatching(nn.Module):
     """The L1 distance between D's features of fake and real samples, averaged over its layers.
 
-    A fake that has a condition is held to its own target (Wang et al., arXiv:1711.11585). Otherwise the two batch
+    Under a paired task, a fake is held to its own target (Wang et al., arXiv:1711.11585). Otherwise the two batch
     means are held together (Salimans et al., arXiv:1606.03498).
     """
 
@@ -136,7 +136,7 @@ class FeatureMatching(nn.Module):
         with torch.no_grad():
             reals = scene.judge(scene.reals, stream="fake").features
         differences = [widen(fake) - real for fake, real in zip(fakes, reals, strict=True)]
-        if scene.batch.condition is None:
+        if not scene.paired:
             differences = [scene.batch.mean(each) for each in differences]
         return self.weight * torch.stack([each.abs().mean() for each in differences]).mean()
 

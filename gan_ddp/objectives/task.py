@@ -25,6 +25,7 @@ class Task(nn.Module):
 
     role = "generator"
     from_noise = False  # If so, G needs no real sample to work on.
+    paired = True  # Whether a fake should equal the real sample beside it.
     higher_is_better: tuple[str, ...] = ()  # Among its `metrics`.
 
     def prepare(self, G: Any, batch: Batch) -> Batch:
@@ -87,7 +88,7 @@ class Task(nn.Module):
 class Generate(Task):
     """Samples from noise."""
 
-    from_noise = True
+    from_noise, paired = True, False
 
     def __init__(self, latent_dim: PositiveCount | None = None) -> None:
         super().__init__()
@@ -127,7 +128,7 @@ class Scene:
         generate: Callable[[], Any],
         input_gradients: Collection[Side] = (),
     ) -> None:
-        self.generator, self.batch = generator, batch
+        self.generator, self.batch, self.paired = generator, batch, task.paired
         self._task, self._discriminator, self._augment, self._generate = task, discriminator, augment, generate
         self._differentiated = set(input_gradients)
         self._verdicts: dict[Side, Verdict] = {}

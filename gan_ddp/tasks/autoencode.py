@@ -65,6 +65,7 @@ class Autoencode(FidelityTask):
         if not self.adaptive:
             return self.adversarial
         factor, reconstruction = self._sum_factor(scene), terms["l1"] + terms.get("perceptual", 0)
+        # The factor is taken out and put back, as a sum's gradient would overflow in fp16.
         ratio = factor * _gradient_norm(reconstruction / factor, scene) / (_gradient_norm(adversarial, scene) + 1e-4)
         scene.logged["weight/adversarial"] = weight = self.adversarial * ratio.clamp(0, 1e4)
         return weight
@@ -86,6 +87,7 @@ def _gradient_norm(loss: Tensor, scene: Scene) -> Tensor:
     if "last_input" in scene.outputs:
         of_weight = scene.generator.last_weight_gradient(scene.outputs["last_input"], gradient)
         return scene.batch.mean(of_weight[None]).norm() / _LIFT
+    # Each rank holds its own rows, of a loss that counts as one share of the whole.
     return (scene.batch.mean(gradient.square().sum()[None]) / scene.batch.group.size).sqrt() / _LIFT
 
 

@@ -19,6 +19,8 @@ from gan_ddp.objectives.task import Scene, Task
 class Cycle(Task):
     """A sample is a target and an input, joined along the channels. For the inputs' side, G and D take `reverse`."""
 
+    paired = False
+
     def __init__(
         self, cycle: NonNegative = 10.0, identity: NonNegative = 5.0, adversarial: NonNegative = 4.0, pool: Count = 50
     ) -> None:

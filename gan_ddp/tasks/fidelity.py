@@ -26,12 +26,12 @@ class FidelityTask(Task):
             raise UserError("The perceptual loss needs a task.backbone. Name one, or set task.perceptual=0.")
         try:
             self.backbone = None if backbone is None else choose_backbone(backbone, weights)
+            self.lpips = Perceptual(self.backbone, distance="lpips", weights=weights) if self.backbone else None
         except UserError as error:
             if loss_needs_it or weights:
                 raise
             console.warn(f"There will be no perceptual score, as with task.backbone=null. {error}")
-            self.backbone = None
-        self.lpips = Perceptual(self.backbone, distance="lpips", weights=weights) if self.backbone else None
+            self.backbone = self.lpips = None
 
     def settled_arguments(self) -> dict[str, Any]:
         return {"backbone": self.backbone}

@@ -79,7 +79,8 @@ class Plateau:
         self._scheduler.mode, self._scheduler.best = ("max", -math.inf) if rising else ("min", math.inf)
 
     def on_step(self, run: Any) -> None:
-        self.observe(run.due)
+        if not run.trainer.schedule.is_pretraining(run.step):
+            self.observe(run.due)
 
     def observe(self, metrics: dict[str, float]) -> None:
         if self.metric in metrics:

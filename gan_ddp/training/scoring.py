@@ -36,7 +36,7 @@ class Scorer:
         run.report({f"eval/{name}": value for name, value in self._evaluator.evaluate(ema.net).items()}, due)
 
         value, sign = run.measured[self.metric], 1 if self._evaluator.higher_is_better(self.metric) else -1
-        self._evaluations_since += due
+        self._evaluations_since += due and not run.trainer.schedule.is_pretraining(run.step)  # D gets its turn.
         if math.isfinite(value) and not sign * value <= sign * self.best_value:
             self.best_value, self.best_step, self._evaluations_since = value, run.step, 0
         run.ends_early = self.out_of_patience

@@ -121,6 +121,7 @@ class Trainer:
             statistics, applied = self.strategy.apply(phase.name, phase.role, program(step, samples, burn_in))
         else:
             closures = [partial(closure, rows) for rows in self.feed.shard.micro_rows]
+            # Backward, averaging and the optimizer's step: by default, in strategies/ddp.py.
             statistics, applied = self.strategy.update(phase.name, phase.role, closures)
         self.guard.after_update("g" if phase.pretraining else phase.name, applied)
         self.statistics.add_update(statistics, applied, samples=self.feed.shard.size or 1)  # A server has none.

@@ -18,7 +18,7 @@ from gan_ddp.cli.main import main
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
 from gan_ddp.models import get_model
-from gan_ddp.tasks import Autoencode, Cycle, Translate, Upscale
+from gan_ddp.tasks import Autoencode, Cycle, Translate, Upscale, fidelity
 from gan_ddp.tasks.cycle import Pool
 
 RECIPES = ["pix2pix", "cyclegan", "esrgan", "autoencoder_kl", "vqgan"]
@@ -272,3 +272,37 @@ def test_a_command_for_the_other_kind_of_model_names_the_right_one(runs, tmp_pat
     assert "gan-ddp apply" in capsys.readouterr().err
     assert main(["apply", "fashion", str(tmp_path), "--out", str(tmp_path / "out")]) == 2
     assert "gan-ddp sample" in capsys.readouterr().err
+
+
+def test_patience_and_plateaus_wait_for_d(tmp_path):
+    options = [
+        "train={steps: 9, pretrain_steps: 4, pretrain_lr: 0}",
+        "optim.generator.lr=0",
+        "eval={every: 1, patience: 2}",
+    ]
+    assert train(tmp_path, *options, "schedule={name: plateau, patience: 0}", base=exact("esrgan"))["step"] == 6
+    assert metrics(tmp_path)[4]["lr/d"] == 1e-4
+
+
+def test_a_score_that_needs_a_missing_extra_is_dropped_unless_the_loss_needs_it(monkeypatch, capsys):
+    def missing(*_, **__):
+        raise gan_ddp.UserError("It needs the 'lpips' extra.")
+
+    monkeypatch.setattr(fidelity, "choose_backbone", lambda wanted, _: wanted)
+    monkeypatch.setattr(fidelity, "Perceptual", missing)
+    assert Translate().settled_arguments() == {"backbone": None}
+    assert "no perceptual score" in capsys.readouterr().err
+    with pytest.raises(gan_ddp.UserError, match="lpips"):
+        Translate(perceptual=1)
+
+
+def test_evaluate_never_passes_training_images_off_as_held_out(tmp_path, capsys):
+    (photos := tmp_path / "photos").mkdir()
+    for index in range(12):
+        Image.effect_noise((16 + 8 * (index % 2),) * 2, 30).save(photos / f"{index}.png")
+    train(tmp_path / "run", f"data.source={photos}", "train.steps=1", base=exact("esrgan"))
+    command = ["evaluate", str(tmp_path / "run"), "--data", str(photos), "--json", "--resolution"]
+    assert main([*command, "8"]) == 0
+    assert json.loads(capsys.readouterr().out)["generated_samples"] == 1
+    assert main([*command, "24"]) == 2
+    assert "other images would be held out" in capsys.readouterr().err

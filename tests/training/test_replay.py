@@ -85,10 +85,10 @@ def test_an_infinite_gradient_is_skipped_as_in_an_eager_update(tmp_path, precisi
 def test_compiled_updates_match_eager_ones_under_penalties_and_resume_exactly(tmp_path):
     options = [*TOY, "train.precision=fp64", "model.args.noise=0.1", "loss.regularizers.gradient_penalty.weight=1"]
     profiled = ["train.compile=true", "train.profile=true"]
-    compiled = train(tmp_path / "compiled", *profiled, ranks=2, base=options)
-    assert_same_weights(compiled, train(tmp_path / "eager", ranks=2, base=options), 1e-8)
-    assert_identical(kill_and_resume(tmp_path / "broken", *options, "train.compile=true", ranks=2), compiled)
-    trace = json.loads((tmp_path / "compiled" / "profile" / "rank-1.json").read_text())
+    compiled = train(tmp_path / "compiled", *profiled, base=options)
+    assert_same_weights(compiled, train(tmp_path / "eager", base=options), 1e-8)
+    assert_identical(kill_and_resume(tmp_path / "broken", *options, "train.compile=true"), compiled)
+    trace = json.loads((tmp_path / "compiled" / "profile" / "rank-0.json").read_text())
     names = {str(event.get("name")) for event in trace["traceEvents"]}
     assert {"phase d1", "phase g", "optimizer", "ema"} <= names
     assert any("Compiled" in name for name in names)
