@@ -97,7 +97,7 @@ def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, 
                 f"The backbone's weights are no longer at {section.pop('weights')}, so the usual ones are used."
             )
     context = {"resolution": description.resolution, "batch_size": config.batch_size}
-    task = group.together(lambda: build_task(TaskConfig(**section), **context))
+    task = group.together(lambda: build_task(TaskConfig(**section), None, **context))
     keys = description.pairing | {"resolution": description.resolution, "fit": description.fit}
     if real.inputs or real.side_by_side:
         keys |= {"inputs": real.inputs, "side_by_side": real.side_by_side}
