@@ -65,12 +65,8 @@ def train(
 class Launch:
     def __init__(self, config: Config, supplied: Supplied, callbacks: Sequence[Any] = ()) -> None:
         self._config, self._supplied, self._callbacks = config, supplied, callbacks
-        self.folder, self._stop, self._cleanup = (
-            RunFolder(Path(config.run.dir).expanduser()),
-            StopRequest(),
-            ExitStack(),
-        )
-        self.interrupted = False
+        self.folder, self.interrupted = RunFolder(Path(config.run.dir).expanduser()), False
+        self._stop, self._cleanup = StopRequest(), ExitStack()
 
     def run(self) -> None:
         with self._cleanup as cleanup:

@@ -2,13 +2,14 @@
 
 import json
 import math
+import shlex
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from launching import assert_same_weights, latest, metrics, narrowed, start, train
+from launching import ROOT, assert_same_weights, latest, metrics, narrowed, start, train
 from PIL import Image
 from torch import nn
 
@@ -306,3 +307,18 @@ def test_evaluate_never_passes_training_images_off_as_held_out(tmp_path, capsys)
     assert json.loads(capsys.readouterr().out)["generated_samples"] == 1
     assert main([*command, "24"]) == 2
     assert "other images would be held out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", ["pix2pix", "esrgan"])
+def test_the_variant_in_a_recipes_header_trains_replayed(tmp_path, recipe):
+    """pix2pixHD's discriminator on side-by-side files, and Real-ESRGAN."""
+    header = (ROOT / "configs" / f"{recipe}.yaml").read_text().splitlines()
+    variant = shlex.split(" ".join(line[1:] for line in header if line.startswith("#   ")))
+    np.save(tmp_path / "photos.npy", np.random.default_rng(0).integers(0, 256, (6, 32, 64, 3), np.uint8))
+    data = [f"data.source={tmp_path / 'photos.npy'}", "data.resolution=32"]
+    data += ["data={inputs: null, side_by_side: input_right}"] * (recipe == "pix2pix")
+    base = ["--config", recipe, *variant, *narrowed(recipe), *SHORT, *data, "train={steps: 2, replay: true}"]
+    assert "bit for bit" in start(tmp_path / "run", base=base).expect(0)
+    (last,) = [line for line in metrics(tmp_path / "run") if line["step"] == 2]
+    assert last["skipped_updates"] == 0 and last["penalty/feature_matching" if recipe == "pix2pix" else "loss/d"] > 0
+    assert main(["evaluate", str(tmp_path / "run"), "--data", str(tmp_path / "photos.npy")]) == 0
