@@ -179,16 +179,9 @@ def calls(rounds: int, ranks: int) -> None:
 
 
 def compiled(rounds: int, ranks: int) -> None:
-    for recipe in ("stylegan2_ada", "r3gan"):
-        work = [
-            "data.channels=3",
-            "data.resolution=16",
-            "model.args.width=32",
-            "train.batch_size=16",
-            "train.threads=1",
-        ]
-        (line,) = measure([REPLAYING, recipe, *work, "train.compile=true"], ranks=1).lines
-        row(f"`{recipe}` compiled against eager", f"{spread(line['ratios'])}, after {line['start_seconds']:.0f} s")
+    work = ["data.channels=3", "data.resolution=16", "model.args.width=32", "train.batch_size=16", "train.threads=1"]
+    (line,) = measure([REPLAYING, "stylegan2_ada", *work, "train.compile=true"], ranks=1).lines
+    row("stylegan2_ada compiled against eager", f"{spread(line['ratios'])}, after {line['start_seconds']:.0f} s")
 
 
 def against(checkout: Path, rounds: int, ranks: int) -> None:
