@@ -168,7 +168,7 @@ def gpu(rounds: int, ranks: int, narrowed: Sequence[str] = ()) -> None:
 
 
 def calls(rounds: int, ranks: int) -> None:
-    """The count does not depend on the nets' width. On CUDA, a graph's launch stands in for all the calls inside it."""
+    """On narrow nets. On CUDA, a graph's launch stands in for all the calls inside it."""
     print("| Operator calls a step | Eager | Inside the graph | Outside it | Most in one update | Speed, replayed |")
     print("|---" * 6 + "|")
     for recipe in ("dcgan", "wgan_gp", "sngan", "biggan", "stylegan2_ada", "r3gan"):
