@@ -1,5 +1,6 @@
 """Every configuration key, with its type, range and default. `docs/configuration.md` says what they mean."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -9,6 +10,12 @@ PositiveCount = Annotated[int, Field(strict=True, gt=0)]
 Positive = Annotated[float, Field(strict=True, gt=0)]
 NonNegative = Annotated[float, Field(strict=True, ge=0)]
 Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
+Resolution = int | Sequence[int]  # A side, or the height and the width.
+
+
+def sides(resolution: Resolution) -> tuple[int, int]:
+    height, width = (resolution, resolution) if isinstance(resolution, int) else resolution
+    return height, width
 
 
 class Section(BaseModel):

@@ -1,15 +1,14 @@
 """The sizes that nets from images to images train at, and the padding by which they take any other."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gan_ddp.config.schema import Resolution, sides
 from gan_ddp.errors import UserError
 
-Resolution = int | Sequence[int]  # A side, or the height and the width.
 SMALLEST_SIDE = 16
 
 
@@ -21,7 +20,7 @@ def checked_sides(
         raise UserError(
             f"{model} takes no class labels, and was given {num_classes} classes. Set data.conditional=false."
         )
-    height, width = (resolution, resolution) if isinstance(resolution, int) else resolution
+    height, width = sides(resolution)
     smallest = round_up(smallest, multiple)
     for side in (height, width):
         if side < smallest or side % multiple:
