@@ -32,6 +32,7 @@ class Description(BaseModel):
     pairing: dict[str, Any] = {}  # The keys of the data section that say how pairs are made and held out.
     fingerprint: str | None = None  # Of the training data.
     supplied: str | None = None  # The class of a generator that was passed as an object, and so cannot be built.
+    numpy_seeds: bool = False  # Other trainers publish seeds of NumPy's RandomState.
 
     @classmethod
     def of_checkpoint(cls, checkpoint: dict[str, Any]) -> "Description":
