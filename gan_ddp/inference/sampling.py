@@ -41,6 +41,8 @@ def parse_seeds(text: str) -> list[int]:
 
 
 def latent_of(model: Model, seed: int) -> Tensor:
+    if model.description.numpy_seeds:
+        return torch.from_numpy(np.random.RandomState(seed).randn(1, model.latent_dim)).float()
     return torch.randn(1, model.latent_dim, generator=torch.Generator().manual_seed(seed))
 
 

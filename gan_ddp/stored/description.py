@@ -1,9 +1,10 @@
 """What has to be known about a pair of nets, beside their weights, to build and use them again."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
-from torch import nn
+from torch import Tensor, nn
 
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.distributed.draws import private_randomness
@@ -86,6 +87,15 @@ class Description(BaseModel):
         if not 0 <= int(name_or_index) < len(self.class_names):
             raise UserError(f"There is no class {name_or_index}. Give a name, or 0 to {len(self.class_names) - 1}.")
         return int(name_or_index)
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    description: Description
+    generator: dict[str, Tensor]  # The averaged one.
+    discriminator: dict[str, Tensor] | None = None
+    discriminator_problem: str | None = None  # Why one that the file does hold could not be read.
+    augment_probability: float | None = None  # Where another trainer's ADA had got to.
 
 
 def require_trust(name: str, trust_code: bool) -> None:

@@ -6,23 +6,16 @@ from pathlib import Path
 
 import torch
 from pydantic import ValidationError
-from torch import Tensor, nn
+from torch import nn
 
 from gan_ddp import console
 from gan_ddp.errors import UserError
 from gan_ddp.runs.checkpoint_file import DamagedCheckpoint, list_checkpoints, read_checkpoint
-from gan_ddp.stored.description import Description
+from gan_ddp.stored.description import Description, StoredModel
 from gan_ddp.stored.esrgan_weights import read_esrgan
 from gan_ddp.stored.export_file import read_export
 
 PRETRAINED = Path(__file__).parent / "assets"
-
-
-@dataclass(frozen=True)
-class StoredModel:
-    description: Description
-    generator: dict[str, Tensor]  # The averaged one.
-    discriminator: dict[str, Tensor] | None = None
 
 
 @dataclass(frozen=True)
