@@ -20,6 +20,7 @@ from gan_ddp.evaluation.neighbours import neighbour_metrics
 from gan_ddp.evaluation.sampling import Probe, labels_like, spread_indices
 from gan_ddp.evaluation.sharing import share_rows
 from gan_ddp.objectives.task import Generate, Task
+from gan_ddp.tf32 import tf32
 
 _DISTANCES = ("frechet_distance", "kid", "sliced_wasserstein")
 _SHARES = ("precision", "recall", "density", "coverage")
@@ -71,7 +72,8 @@ class Evaluator:
         @torch.no_grad()
         def features(rows: slice) -> Tensor:
             outputs, batch = self._probe.outputs(generator, count, rows, labels)
-            own = self._probe.task.metrics(outputs, batch)
+            with tf32(False):
+                own = self._probe.task.metrics(outputs, batch)
             is_finite = bool(outputs.isfinite().all())  # Rounding to uint8 would hide it.
             own_sums[rows.start] = {
                 name: values.double().mean().item() * len(outputs) if is_finite else math.nan
@@ -179,7 +181,7 @@ class Evaluator:
 
     @torch.no_grad()
     def _extract(self, batch: Tensor) -> Tensor:
-        with private_randomness(0, self._group.device):
+        with private_randomness(0, self._group.device), tf32(False):
             return self._extractor.extract(batch.to(self._group.device)).float().cpu()
 
     def _build_extractor(self) -> Extractor:

@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import nn
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.distributed.group import Group
 from gan_ddp.distributed.world import usable_cores
+from gan_ddp.tf32 import tf32
 from gan_ddp.torch_internals import cpu_has_bf16
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -73,25 +74,25 @@ def has_native_bf16(device: torch.device) -> bool:
 @contextmanager
 def tuned(config: TrainConfig, group: Group) -> Iterator[None]:
     """Set torch's global switches for a run, and put them back after it."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    switches = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
-    torch.set_num_threads(config.threads or _threads_per_rank(group.local_size))
-    if group.device.type == "cuda":
-        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = not config.deterministic, config.tf32, config.tf32
-        if config.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True, warn_only=True)
-    else:
-        _keep_freed_memory()
-    try:
+    with ExitStack() as restore:
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(config.threads or _threads_per_rank(group.local_size))
+        if group.device.type == "cuda":
+            restore.enter_context(tf32(config.tf32))
+            restore.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = not config.deterministic
+            if config.deterministic:
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                restore.callback(
+                    torch.use_deterministic_algorithms,
+                    torch.are_deterministic_algorithms_enabled(),
+                    warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+                )
+                torch.use_deterministic_algorithms(True, warn_only=True)
+        else:
+            _keep_freed_memory()
         with torch.random.fork_rng(devices=[group.device] if group.device.type == "cuda" else []):
             yield
-    finally:
-        torch.set_num_threads(threads)
-        if group.device.type == "cuda":
-            cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = switches
-            torch.use_deterministic_algorithms(deterministic)
 
 
 def _threads_per_rank(ranks: int) -> int:
