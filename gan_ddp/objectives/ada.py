@@ -11,38 +11,39 @@ from torch import Tensor
 
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.objectives.ada_warp import warp
-from gan_ddp.objectives.diffaugment import random_square, take_pixels
+from gan_ddp.objectives.diffaugment import random_box, take_pixels
 
 
 def blit(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
-    """Mirror, turn by right angles, and shift by whole pixels, up to an eighth of the side. Nothing is blurred."""
-    side = images.shape[-1]
+    """Mirror, turn by right angles, and shift by whole pixels, up to an eighth of each side. Nothing is blurred."""
+    height, width = images.shape[2:]
     mirror = _sometimes(draws.integers(2, 1), draws, p)
-    turns = _sometimes(draws.integers(4, 1), draws, p)
-    shift = _sometimes(((2 * draws.uniform(2, 1) - 1) * side / 8).round().long(), draws, p)
+    # A rectangle would not fit its frame after a quarter turn.
+    turns = _sometimes(draws.integers(4, 1) if height == width else 2 * draws.integers(2, 1), draws, p)
+    down, across = _sometimes(2 * draws.uniform(2, 1) - 1, draws, p).unbind(1)
 
-    lines = (torch.arange(side, device=images.device) - shift) % (2 * side)
-    rows, columns = torch.minimum(lines, 2 * side - 1 - lines).unbind(1)  # Reflected at the border.
+    rows, columns = _shifted_lines(height, down), _shifted_lines(width, across)
     # A quarter turn is a transposition with one axis reversed; a half turn reverses both.
-    rows = torch.where((turns == 1) | (turns == 2), side - 1 - rows, rows)
-    columns = torch.where((turns >= 2) ^ (mirror == 1), side - 1 - columns, columns)
-    row_stride = torch.where(turns % 2 == 1, 1, side)
-    column_stride = side + 1 - row_stride
+    rows = torch.where((turns == 1) | (turns == 2), height - 1 - rows, rows)
+    columns = torch.where((turns >= 2) ^ (mirror == 1), width - 1 - columns, columns)
+    row_stride = torch.where(turns % 2 == 1, 1, width)
+    column_stride = width + 1 - row_stride
     return take_pixels(images, (rows * row_stride)[:, :, None] + (columns * column_stride)[:, None, :])
 
 
 def geometric(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
     """Zoom, rotate, stretch, rotate again, and shift by any fraction of a pixel."""
     p_rotation = 1 - (1 - p).sqrt()  # At least one of the two rotations happens with probability p.
+    aspect = images.shape[2] / images.shape[3]
     zoom = _sometimes(0.2 * draws.normal(1, 1), draws, p).to(images).exp2()
-    before = _rotation(_sometimes(_angle(draws), draws, p_rotation).to(images))
+    before = _rotation(_sometimes(_angle(draws), draws, p_rotation).to(images), aspect)
     stretch = _sometimes(0.2 * draws.normal(), draws, p).to(images).exp2()
-    after = _rotation(_sometimes(_angle(draws), draws, p_rotation).to(images))
+    after = _rotation(_sometimes(_angle(draws), draws, p_rotation).to(images), aspect)
     shift = _sometimes(0.125 * draws.normal(2, 1), draws, p).to(images)
 
     # The amounts are symmetric about neutral, so they serve as the inverse map: from output to input positions.
     linear = zoom * before @ torch.diag_embed(torch.stack([stretch, 1 / stretch], 1)) @ after
-    return warp(images, torch.cat([linear, linear @ (2 * shift)], 2))  # The side spans 2 units.
+    return warp(images, torch.cat([linear, linear @ (2 * shift)], 2))  # Each side spans 2 units.
 
 
 def color(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
@@ -64,8 +65,8 @@ def color(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
 
 
 def cutout(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
-    """Zero a square of half the side."""
-    return images * ~_sometimes(random_square(images, draws), draws, p)
+    """Zero a box of half the height and half the width."""
+    return images * ~_sometimes(random_box(images, draws), draws, p)
 
 
 def _sometimes(amount: Tensor, draws: Draws, p: Tensor) -> Tensor:
@@ -77,9 +78,16 @@ def _angle(draws: Draws, *shape: int) -> Tensor:
     return (2 * draws.uniform(*shape) - 1) * math.pi
 
 
-def _rotation(angle: Tensor) -> Tensor:
+def _shifted_lines(side: int, eighths: Tensor) -> Tensor:
+    """The row or column that each one is read from, reflected at the border."""
+    lines = (torch.arange(side, device=eighths.device) - (eighths * side / 8).round().long()) % (2 * side)
+    return torch.minimum(lines, 2 * side - 1 - lines)
+
+
+def _rotation(angle: Tensor, aspect: float) -> Tensor:
+    """Rigid in pixels, though a unit down is `aspect` times as long as a unit across."""
     cos, sin = angle.cos(), angle.sin()
-    return torch.stack([cos, -sin, sin, cos], 1).view(-1, 2, 2)
+    return torch.stack([cos, sin * -aspect, sin / aspect, cos], 1).view(-1, 2, 2)
 
 
 GROUPS = {"blit": blit, "geometric": geometric, "color": color, "cutout": cutout}

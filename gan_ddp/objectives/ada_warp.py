@@ -15,12 +15,12 @@ def warp(images: Tensor, matrices: Tensor) -> Tensor:
 
     Bilinear sampling blurs, which would hide fine detail from D. So it is done at twice the resolution.
     """
-    side = images.shape[-1]
-    up, down = _resampling_matrices(side, images.device, images.dtype)
-    centres = (torch.arange(2 * side, device=images.device, dtype=images.dtype) + 0.5) / side - 1
+    sides = images.shape[2:]
+    (up_y, down_y), (up_x, down_x) = (_resampling_matrices(side, images.device, images.dtype) for side in sides)
+    y, x = ((torch.arange(2 * side, device=images.device, dtype=images.dtype) + 0.5) / side - 1 for side in sides)
     along_x, along_y, origin = matrices[..., None, None].unbind(2)
-    grid = (origin + along_y * centres[:, None]) + along_x * centres
-    return down @ _Sample.apply(up @ images @ up.T, grid.permute(0, 2, 3, 1)) @ down.T
+    grid = (origin + along_y * y[:, None]) + along_x * x
+    return down_y @ _Sample.apply(up_y @ images @ up_x.T, grid.permute(0, 2, 3, 1)) @ down_x.T
 
 
 @cache

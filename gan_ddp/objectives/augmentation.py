@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Literal
 
 import torch
@@ -32,18 +33,24 @@ class Augmentation(nn.Module):
 
 
 class DiffAugment(Augmentation):
-    """DiffAugment (Zhao et al., 2020): every transform of the policy, on every image."""
+    """DiffAugment (Zhao et al., 2020): every transform of the policy, on every image.
+
+    `cutout` is the share of each side that the hole spans.
+    """
 
     def __init__(
-        self, policy: tuple[Literal["color", "translation", "cutout"], ...] = ("color", "translation", "cutout")
+        self,
+        policy: tuple[Literal["color", "translation", "cutout"], ...] = ("color", "translation", "cutout"),
+        cutout: Fraction = 0.5,
     ) -> None:
         super().__init__()
-        self.policy = policy
+        self.policy, self.cutout = policy, cutout
 
     def forward(self, images: Tensor, draws: Draws) -> Tensor:
+        transforms = diffaugment.TRANSFORMS | {"cutout": partial(diffaugment.cutout, size=self.cutout)}
         with _full_precision(images) as images:
             for name in self.policy:
-                images = diffaugment.TRANSFORMS[name](images, draws)
+                images = transforms[name](images, draws)
         return images
 
 
@@ -97,9 +104,9 @@ class AdaptiveAugmentation(Augmentation):
 @contextmanager
 def _full_precision(images: Tensor) -> Iterator[Tensor]:
     """Check the images and widen them: half precision cannot address a pixel's position."""
-    if images.ndim != 4 or images.shape[1] not in (1, 3) or images.shape[2] != images.shape[3]:
+    if images.ndim != 4 or images.shape[1] not in (1, 3):
         raise UserError(
-            f"Augmentation needs square images of 1 or 3 channels, but a sample has shape {tuple(images.shape[1:])}. "
+            f"Augmentation needs images of 1 or 3 channels, but a sample has shape {tuple(images.shape[1:])}. "
             "Set augment.name=none."
         )
     device = images.device.type

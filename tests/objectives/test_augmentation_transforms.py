@@ -2,10 +2,12 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from gan_ddp.config.schema import sides
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.errors import UserError
 from gan_ddp.objectives import ada
@@ -21,7 +23,8 @@ def build(name, **args):
 
 
 def noise(count, channels=3, side=8):
-    return torch.randn(count, channels, side, side, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    size = count, channels, *sides(side)
+    return torch.randn(size, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
 def apply(augmentation, images, seed=0):
@@ -36,8 +39,8 @@ def matches(results, candidates):
 
 
 def shifts(padded, side):
-    steps = range(padded.shape[-1] - side + 1)
-    return [padded[:, y : y + side, x : x + side] for y in steps for x in steps]
+    height, width = sides(side)
+    return list(padded.unfold(1, height, 1).unfold(2, width, 1).flatten(1, 2).unbind(1))
 
 
 def test_none_changes_nothing():
@@ -45,9 +48,9 @@ def test_none_changes_nothing():
     assert apply(build("none"), points) is points
 
 
-@pytest.mark.parametrize("channels", [1, 3])
-def test_ada_is_the_identity_at_zero(channels):
-    images = noise(16, channels, 32)
+@pytest.mark.parametrize(("channels", "size"), [(1, 32), (3, 32), (3, (12, 20))])
+def test_ada_is_the_identity_at_zero(channels, size):
+    images = noise(16, channels, size)
     torch.testing.assert_close(apply(build("ada", groups=list(ada.GROUPS)), images), images, rtol=0, atol=1e-12)
 
 
@@ -62,9 +65,9 @@ def test_a_rank_gets_its_rows_of_the_whole_batch_and_leaves_the_global_generator
 
 
 @each_augmentation
-@pytest.mark.parametrize("channels", [1, 3])
-def test_two_derivatives_match_finite_differences(name, channels):
-    augmentation, images = build(name), noise(4, channels).requires_grad_()
+@pytest.mark.parametrize(("channels", "size"), [(1, (6, 10)), (3, 8)])
+def test_two_derivatives_match_finite_differences(name, channels, size):
+    augmentation, images = build(name), noise(4, channels, size).requires_grad_()
     assert torch.autograd.gradcheck(lambda x: apply(augmentation, x).sin(), images, fast_mode=True)
     assert torch.autograd.gradgradcheck(lambda x: apply(augmentation, x).sin(), images, fast_mode=True)
 
@@ -88,8 +91,8 @@ def test_nothing_leaves_the_device(name):
 
 
 @each_augmentation
-@pytest.mark.parametrize("shape", [(4, 2), (4, 2, 8, 8), (4, 3, 8, 6)])
-def test_other_data_than_square_images_is_refused(name, shape):
+@pytest.mark.parametrize("shape", [(4, 2), (4, 2, 8, 8)])
+def test_other_data_than_images_is_refused(name, shape):
     with pytest.raises(UserError, match=r"augment\.name=none"):
         apply(build(name), torch.zeros(shape))
 
@@ -100,6 +103,14 @@ def test_blit_gives_every_symmetry_and_shift_and_nothing_else():
     turned = [side.rot90(turns, (1, 2)) for side in (padded, padded.flip(2)) for turns in range(4)]
     results = apply(build("ada", probability=1.0, groups=["blit"]), image.expand(2000, -1, -1, -1))
     assert len(matches(results, [shifted for each in turned for shifted in shifts(each, 8)]).unique()) == 8 * 9
+
+
+def test_blit_gives_a_rectangle_no_quarter_turn_and_shifts_by_each_sides_eighth():
+    image = noise(1, 1, (8, 16))[0]
+    padded = torch.from_numpy(np.pad(image.numpy(), [(0, 0), (1, 1), (2, 2)], "symmetric"))
+    flipped = [padded.flip(axes) for axes in ([], [1], [2], [1, 2])]
+    results = apply(build("ada", probability=1.0, groups=["blit"]), image.expand(2000, -1, -1, -1))
+    assert len(matches(results, [shifted for each in flipped for shifted in shifts(each, (8, 16))]).unique()) == 4 * 15
 
 
 @pytest.mark.parametrize(
@@ -117,11 +128,12 @@ def test_each_transform_has_its_own_chance_of_p(group, untouched):
     assert (change < 1e-9).double().mean().item() == pytest.approx(untouched, abs=0.025)
 
 
-def test_warp_moves_a_smooth_image_where_the_matrix_says():
+@pytest.mark.parametrize("size", [(32, 32), (24, 40)])
+def test_warp_moves_a_smooth_image_where_the_matrix_says(size):
     def picture(x, y):
         return torch.sin(5 * x + 1) * torch.cos(3 * y)
 
-    y, x = torch.meshgrid(*[(torch.arange(32.0) + 0.5) / 16 - 1] * 2, indexing="ij")
+    y, x = torch.meshgrid([(2 * torch.arange(side) + 1) / side - 1 for side in size], indexing="ij")
     warped = warp(picture(x, y)[None, None], torch.tensor([[[0.5, -0.3, 0.1], [0.2, 0.6, -0.05]]]))
     expected = picture(0.5 * x - 0.3 * y + 0.1, 0.2 * x + 0.6 * y - 0.05)
     torch.testing.assert_close(warped[0, 0], expected, rtol=0, atol=0.03)
@@ -133,14 +145,16 @@ def test_warp_keeps_fine_detail():
     assert warp(images, half_a_pixel).std() > 0.8 * images.std()  # Bilinear sampling alone would halve it.
 
 
-def test_geometric_amounts_have_the_papers_spread(monkeypatch):
+@pytest.mark.parametrize(("height", "width"), [(2, 2), (2, 6)])
+def test_geometric_amounts_have_the_papers_spread_in_pixels(monkeypatch, height, width):
     monkeypatch.setattr(ada, "warp", lambda images, matrices: matrices)
-    matrices = apply(build("ada", probability=1.0, groups=["geometric"]), noise(4000, 1, 2))
+    matrices = apply(build("ada", probability=1.0, groups=["geometric"]), noise(4000, 1, (height, width)))
     linear, offset = matrices[:, :, :2], matrices[:, :, 2]
-    large, small = torch.linalg.svdvals(linear).log2().unbind(1)
+    pixels = linear.new_tensor([width, height])
+    large, small = torch.linalg.svdvals(pixels[:, None] * linear / pixels).log2().unbind(1)
     zoom, stretch, shift = (large + small) / 2, (large - small) / 2, torch.linalg.solve(linear, offset) / 2
     assert [x.square().mean().sqrt().item() for x in (zoom, stretch, shift)] == pytest.approx([0.2, 0.2, 0.125], 0.05)
-    assert linear.mean(0).abs().max() < 0.05  # No direction is preferred.
+    assert (pixels[:, None] * linear / pixels).mean(0).abs().max() < 0.05  # No direction is preferred.
 
 
 def test_ada_color_has_the_papers_spread_and_turns_the_hue_rigidly():
@@ -168,13 +182,19 @@ def test_diffaugment_color_is_brightness_then_saturation_then_contrast():
     torch.testing.assert_close(apply(build("diffaugment", policy=["color"]), images), x)
 
 
-def test_diffaugment_translation_gives_every_shift_up_to_an_eighth():
-    image = noise(1, 3, 16)[0]
+@pytest.mark.parametrize(("size", "down", "across"), [(16, 2, 2), ((8, 32), 1, 4)])
+def test_diffaugment_translation_gives_every_shift_up_to_an_eighth(size, down, across):
+    image = noise(1, 3, size)[0]
     results = apply(build("diffaugment", policy=["translation"]), image.expand(300, -1, -1, -1))
-    assert len(matches(results, shifts(F.pad(image, [2] * 4), 16)).unique()) == 25
+    possible = shifts(F.pad(image, [across, across, down, down]), size)
+    assert len(matches(results, possible).unique()) == len(possible)
 
 
-def test_cutout_zeroes_a_square_of_half_the_side_centred_anywhere():
-    holes = apply(build("diffaugment", policy=["cutout"]), torch.ones(1000, 1, 8, 8, dtype=torch.float64))
-    canvas = F.pad(torch.zeros(1, 4, 4, dtype=torch.float64), [6] * 4, value=1)
-    assert len(matches(holes, shifts(canvas, 8)).unique()) == 81
+@pytest.mark.parametrize(
+    ("args", "size", "hole"), [({}, (8, 8), (4, 4)), ({}, (4, 12), (2, 6)), ({"cutout": 0.2}, (10, 10), (2, 2))]
+)
+def test_cutout_zeroes_its_share_of_each_side_centred_anywhere(args, size, hole):
+    holes = apply(build("diffaugment", policy=["cutout"], **args), torch.ones(2000, 1, *size, dtype=torch.float64))
+    down, across = (side - part // 2 for side, part in zip(size, hole, strict=True))
+    canvas = F.pad(torch.zeros(1, *hole, dtype=torch.float64), [across, across, down, down], value=1)
+    assert len(matches(holes, shifts(canvas, size)).unique()) == (size[0] + 1) * (size[1] + 1)
