@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from gan_ddp.config.schema import Resolution, read_resolution
 from gan_ddp.errors import UserError
 
 
@@ -13,6 +14,13 @@ def add_model(parser: argparse.ArgumentParser, device: bool = True) -> None:
     if device:
         parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
     parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
+
+
+def parse_resolution(text: str) -> Resolution:
+    try:
+        return read_resolution(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is '{text}': {error}") from None
 
 
 def parse_arguments(pairs: list[str]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from gan_ddp.cli.arguments import parse_arguments
+from gan_ddp.cli.arguments import parse_arguments, parse_resolution
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--real-samples", type=_at_least_two, metavar="N", help="default: as --samples, or all there are"
     )
     parser.add_argument(
-        "--resolution", type=_at_least_two, metavar="R", help="for a folder; default: its first image's"
+        "--resolution", type=parse_resolution, metavar="R", help="a side or HEIGHT,WIDTH; default: the subject's own"
     )
     parser.add_argument("--batch-size", type=_at_least_two, default=64, metavar="N", help="on each rank (default: 64)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -4,14 +4,17 @@ import argparse
 import shlex
 from pathlib import Path
 
-from gan_ddp.cli.arguments import parse_arguments
+from gan_ddp.cli.arguments import parse_arguments, parse_resolution
+from gan_ddp.config.schema import spelled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="what data.source takes: a path, torchvision:NAME, ...")
-    parser.add_argument("--resolution", type=int, required=True, metavar="R", help="the side of the images, in pixels")
+    parser.add_argument(
+        "--resolution", type=parse_resolution, required=True, metavar="R", help="a side or HEIGHT,WIDTH"
+    )
     parser.add_argument("--channels", type=int, choices=(1, 3), help="default: 1 for grey sources, else 3")
-    parser.add_argument("--fit", choices=("crop", "pad"), default="crop", help="how images become square")
+    parser.add_argument("--fit", choices=("crop", "pad"), default="crop", help="for images of other proportions")
     parser.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help="one of data.args; repeatable")
     place = parser.add_mutually_exclusive_group()
     place.add_argument("--out", type=Path, metavar="DIR", help="write a folder to train on, in place of the cache")
@@ -22,7 +25,8 @@ def run(args: argparse.Namespace) -> None:
     from gan_ddp.data.loading import data_config
     from gan_ddp.data.preparing import describe, prepare
 
-    options = {"resolution": args.resolution, "channels": args.channels, "fit": args.fit, "cache_dir": args.cache_dir}
+    size = spelled(args.resolution)
+    options = {"resolution": size, "channels": args.channels, "fit": args.fit, "cache_dir": args.cache_dir}
     images = prepare(data_config(source=args.source, args=parse_arguments(args.arg), **options), args.out)
 
     settings = [f"data.source={args.out or args.source}"]

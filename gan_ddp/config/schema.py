@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic_core import PydanticCustomError
 
 Count = Annotated[int, Field(strict=True, ge=0)]
 PositiveCount = Annotated[int, Field(strict=True, gt=0)]
@@ -11,11 +12,37 @@ Positive = Annotated[float, Field(strict=True, gt=0)]
 NonNegative = Annotated[float, Field(strict=True, ge=0)]
 Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
 Resolution = int | Sequence[int]  # A side, or the height and the width.
+LONGEST_SIDE = 8192
 
 
 def sides(resolution: Resolution) -> tuple[int, int]:
-    height, width = (resolution, resolution) if isinstance(resolution, int) else resolution
+    height, width = resolution if isinstance(resolution, Sequence) else (resolution, resolution)
     return height, width
+
+
+def simplest(resolution: Resolution) -> int | tuple[int, int]:
+    """A square is one number, which cache keys, fingerprints and users' own parts rely on."""
+    height, width = sides(resolution)
+    return height if height == width else (height, width)
+
+
+def spelled(resolution: Resolution) -> str:
+    """As one types it after `data.resolution=`."""
+    height, width = sides(resolution)
+    return str(height) if height == width else f"[{height},{width}]"
+
+
+def read_resolution(typed: object) -> int | tuple[int, int]:
+    """`1920x1080` is refused, as screens put the width first and tensors the height."""
+    parts = typed.strip("[]").split(",") if isinstance(typed, str) else typed
+    digits = [str(part).strip() for part in (parts if isinstance(parts, Sequence) else [parts])]
+    if len(digits) not in (1, 2) or not all(each.isdecimal() and 0 < float(each) <= LONGEST_SIDE for each in digits):
+        expected = f"a side or [height,width], from 1 to {LONGEST_SIDE} pixels, such as 64 or [48,80]"
+        raise PydanticCustomError("resolution", "Input should be {expected}", {"expected": expected})
+    return simplest((int(digits[0]), int(digits[-1])))
+
+
+CheckedResolution = Annotated[int | tuple[int, int], BeforeValidator(read_resolution)]
 
 
 class Section(BaseModel):
@@ -43,7 +70,7 @@ class RunConfig(Section):
 
 class DataConfig(Section):
     source: Annotated[str, Field(min_length=1)] = "builtin:fashion"
-    resolution: PositiveCount = 32
+    resolution: CheckedResolution = 32
     channels: Literal[1, 3] | None = None  # None: as the source has them.
     conditional: bool = False
     fit: Literal["crop", "pad"] = "crop"

@@ -1,4 +1,4 @@
-"""One image, however it was saved, to an upright square of bytes."""
+"""One image, however it was saved, to upright bytes of one size."""
 
 import io
 from contextlib import suppress
@@ -12,6 +12,7 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from gan_ddp.config.schema import Resolution, sides, simplest
 from gan_ddp.data import colour
 from gan_ddp.errors import UserError, require_extra
 
@@ -34,17 +35,20 @@ class UnusableImage(Exception):
 
 @dataclass(frozen=True)
 class ImageFormat:
-    resolution: int
+    resolution: Resolution
     channels: int
     fit: Literal["crop", "pad"] = "crop"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "resolution", simplest(self.resolution))  # A manifest gives a list.
 
     @property
     def stored_shape(self) -> tuple[int, int, int]:
         """Channels come last, so that a batch is `channels_last` without a copy."""
-        return self.resolution, self.resolution, self.channels
+        return *sides(self.resolution), self.channels
 
 
-def read_image(path: str | Path, resolution: int, channels: int, fit: Literal["crop", "pad"] = "crop") -> Tensor:
+def read_image(path: str | Path, resolution: Resolution, channels: int, fit: Literal["crop", "pad"] = "crop") -> Tensor:
     """An image file as uint8 C x H x W, exactly as training would see it."""
     try:
         pixels = decode(Path(path).expanduser().read_bytes(), ImageFormat(resolution, channels, fit))
@@ -60,7 +64,7 @@ def decode(raw: RawImage, target: ImageFormat) -> np.ndarray:
     shape = target.stored_shape
     if isinstance(raw, np.ndarray) and raw.size == np.prod(shape) and raw.shape[:2] == shape[:2]:
         return raw.reshape(shape)
-    image = as_image(raw, target.resolution)
+    image = as_image(raw, max(shape[:2]))
     profile = image.info.get("icc_profile")
     image = _resize(colour.flatten(image), target)
     image = colour.to_srgb(image, profile).convert("L" if target.channels == 1 else "RGB")
@@ -74,7 +78,7 @@ def decode_whole(raw: RawImage) -> Image.Image:
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
-def to_square(image: Image.Image, target: ImageFormat, blend: bool) -> Image.Image:
+def to_size(image: Image.Image, target: ImageFormat, blend: bool) -> Image.Image:
     """Without `blend`, each pixel is the nearest of the image's own."""
     resample = Image.Resampling.BICUBIC if blend else Image.Resampling.NEAREST
     return _pad(_resize(image, target, resample), target.resolution)
@@ -132,17 +136,19 @@ def _readable_formats() -> tuple[str, ...]:
 
 
 def _resize(image: Image.Image, target: ImageFormat, resample: int = Image.Resampling.BICUBIC) -> Image.Image:
-    """The central square at the target's size or, for padding, the whole image with its longer side at that size."""
-    width, height = image.size
+    """The largest central part of the target's proportions or, for padding, the whole image, sized to fit it."""
+    (width, height), (rows, columns) = image.size, sides(target.resolution)
     if target.fit == "crop":
-        side = min(width, height)
-        left, top = (width - side) // 2, (height - side) // 2
-        image, size = image.crop((left, top, left + side, top + side)), (target.resolution, target.resolution)
+        across = min(width, max(1, round(height * columns / rows)))
+        down = min(height, max(1, round(width * rows / columns)))
+        left, top = (width - across) // 2, (height - down) // 2
+        image, size = image.crop((left, top, left + across, top + down)), (columns, rows)
     else:
-        scale = target.resolution / max(width, height)
+        scale = min(columns / width, rows / height)
         size = max(1, round(width * scale)), max(1, round(height * scale))
     return image.resize(size, resample, reducing_gap=3.0)
 
 
-def _pad(image: Image.Image, side: int) -> Image.Image:
-    return image if image.size == (side, side) else ImageOps.pad(image, (side, side), color="white")
+def _pad(image: Image.Image, resolution: Resolution) -> Image.Image:
+    size = sides(resolution)[::-1]
+    return image if image.size == size else ImageOps.pad(image, size, color="white")

@@ -1,4 +1,4 @@
-"""The part of an image that crops are taken from: all of it or one half, at full size or as a square."""
+"""The part of an image that crops are taken from: all of it or one half, at full size or resized."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
-from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode_whole, to_square
+from gan_ddp.config.schema import Resolution, simplest
+from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode_whole, to_size
 
 _MOST_LABELS_IN_A_MAP = 64
 _JPEG_BLOCK = 16
@@ -21,10 +22,13 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True)
 class Framing:
-    side: int | None = None  # None: full size.
+    side: Resolution | None = None  # None: full size. Fingerprints hold the names of these fields.
     fit: Literal["crop", "pad"] = "crop"
     half: Literal["left", "right"] | None = None
     label_maps: bool | None = False  # None: not known until `settled`.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "side", self.side and simplest(self.side))  # A manifest gives a list.
 
     def settled(self, examples: Iterable[RawImage]) -> "Framing":
         """With `label_maps` judged from some examples, unless it is given."""
@@ -42,7 +46,7 @@ class Framing:
         image = self._part(raw)
         size, is_grey = (image.height, image.width), self._is_grey(image, raw)
         if self.side is not None:
-            image = to_square(image, ImageFormat(self.side, 3, self.fit), blend=not self.label_maps)
+            image = to_size(image, ImageFormat(self.side, 3, self.fit), blend=not self.label_maps)
         return Frame(np.atleast_3d(np.asarray(image)), size, is_grey)
 
     def _part(self, raw: RawImage) -> Image.Image:

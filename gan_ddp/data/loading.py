@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from gan_ddp import console
-from gan_ddp.config.schema import DataConfig
+from gan_ddp.config.schema import DataConfig, Resolution
 from gan_ddp.data.cache.entries import cache_folder, open_cached
 from gan_ddp.data.cache.prepared import MANIFEST, PreparedImages
 from gan_ddp.data.cache.scanning import list_some, warn_of_skipped
@@ -22,7 +22,9 @@ from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, suggest
 
 
-def load_dataset(source: str | Path, resolution: int = 32, channels: int | None = None, **options: Any) -> TrainingSet:
+def load_dataset(
+    source: str | Path, resolution: Resolution = 32, channels: int | None = None, **options: Any
+) -> TrainingSet:
     """A map-style data set of (uint8 C x H x W, label). `options` are the other keys of the `data` section.
 
     With `inputs` or `side_by_side` its items are (input, target), and its `held_out` has those kept for validation.

@@ -45,12 +45,12 @@ def _write_folder(config: DataConfig, out: Path) -> PreparedImages:
 
 
 def describe(images: PreparedImages) -> str:
-    channels, side, _ = images.item_shape
-    size = decimal(len(images) * channels * side * side)
+    channels, height, width = images.item_shape
+    size = decimal(len(images) * channels * height * width)
     classes = [f"{name}: {count:,}" for name, count in zip(images.class_names, images.class_sizes(), strict=True)]
     skipped = images.inventory.skipped
     lines = [
-        f"{len(images):,} images of {side}x{side} with {channels} channel(s), {size} in {images.folder}",
+        f"{len(images):,} images of {height}x{width} with {channels} channel(s), {size} in {images.folder}",
         f"{len(classes):,} classes:{list_some(classes, 100)}" if classes else "No class labels",
         f"{len(skipped):,} skipped:{list_some(skipped, len(skipped))}" if skipped else "Nothing skipped",
         *(f"Note: {note}" for note in images.inventory.notes),

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 
 from gan_ddp import console
 from gan_ddp.config.registry import Registry, is_import_path
-from gan_ddp.config.schema import DataConfig
+from gan_ddp.config.schema import DataConfig, sides, simplest
 from gan_ddp.data.decoding import ImageFormat, decode
 from gan_ddp.data.training_set import Indices, Samples, TrainingSet
 from gan_ddp.errors import UserError
@@ -65,8 +65,9 @@ class UserData(TrainingSet):
             self._convert = _Converter(first, config, self.name)
             self.item_shape, self.is_images = self._convert.shape, self._convert.format is not None
             if given is not None:  # It keeps its channels, and its size relative to the target.
-                side = max(round(config.resolution * _side(given, self.name) / _side(first, self.name)), 1)
-                own = config.model_copy(update={"resolution": side, "channels": None})
+                small, large = _side(given, self.name), _side(first, self.name)
+                size = simplest([max(round(side * small / large), 1) for side in sides(config.resolution)])
+                own = config.model_copy(update={"resolution": size, "channels": None})
                 self._convert_input = _Converter(given, own, self.name)
                 self.input_shape = self._convert_input.shape
             self.class_names = [] if label is None else self._find_class_names(config.conditional)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
-from gan_ddp.config.schema import EvalConfig, TaskConfig
+from gan_ddp.config.schema import EvalConfig, Resolution, TaskConfig, spelled
 from gan_ddp.data import TrainingSet, open_data
 from gan_ddp.data.loading import data_config
 from gan_ddp.distributed.group import Group
@@ -44,7 +44,7 @@ class RealData:
 
     source: str
     args: dict[str, Any]
-    resolution: int | None = None
+    resolution: Resolution | None = None
     samples: int | None = None
     inputs: str | None = None
     side_by_side: str | None = None
@@ -75,7 +75,7 @@ def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group,
         return _score_task(model, real, config, group, trust_code)
     if real.resolution not in (None, description.resolution):
         raise UserError(
-            f"{subject} is measured at its own resolution, {description.resolution}. Leave out --resolution."
+            f"{subject} is measured at its own resolution, {spelled(description.resolution)}. Leave out --resolution."
         )
     data = real.open(group, resolution=description.resolution, channels=description.channels, fit=description.fit)
     _require_alike(subject, description, real.source, data)

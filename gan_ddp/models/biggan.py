@@ -1,5 +1,6 @@
 """BigGAN (Brock et al., arXiv:1809.11096), with self-attention (Zhang et al., arXiv:1805.08318)."""
 
+import math
 from itertools import pairwise
 
 import torch
@@ -7,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from gan_ddp.config.schema import PositiveCount
-from gan_ddp.models.layers import Conv, per_channel, require_labels
+from gan_ddp.config.schema import PositiveCount, Resolution
+from gan_ddp.models.layers import Conv, first_map, per_channel, require_labels
+from gan_ddp.models.pyramid import pyramid
 from gan_ddp.models.resnet import Discriminator, UpBlock, image_head, weighted_layers
 
 # Channels at 4x4, 8x8, ... in units of `width`. Larger images add blocks of one unit.
@@ -22,7 +24,7 @@ _MULTIPLIERS = {
 
 
 def build(
-    resolution: int,
+    resolution: Resolution,
     channels: int,
     num_classes: int,
     width: PositiveCount = 64,
@@ -31,13 +33,15 @@ def build(
     attention: bool = True,
 ) -> tuple[nn.Module, nn.Module]:
     """A spectrally normalised ResNet with self-attention, a shared embedding and hierarchical latents."""
-    levels = resolution.bit_length() - 2
-    multipliers = _MULTIPLIERS[min(resolution, 256)]
+    sizes = pyramid("biggan", resolution)
+    levels = sizes.doublings + 1
+    multipliers = _MULTIPLIERS[min(sizes.nominal_side, 256)]
     widths = [width * multiplier for multiplier in multipliers + [1] * (levels - len(multipliers))]
-    attention_level = min(levels - 2, 4)  # At half the resolution, and at most 64x64.
+    # At half the resolution, and on at most 64x64 pixels.
+    attention_level = max((at for at in range(1, levels - 1) if math.prod(sizes.size(at)) <= 64 * 64), default=1)
 
-    generator = Generator(chunk_dim, embedding_dim, widths, channels, num_classes)
-    halvings = levels - 2 if resolution <= 32 else levels - 1  # Down to 8x8 or 4x4.
+    generator = Generator(chunk_dim, embedding_dim, widths, channels, num_classes, sizes.base)
+    halvings = levels - 2 if sizes.nominal_side <= 32 else levels - 1  # Down to twice the base, or to it.
     discriminator = Discriminator(widths[::-1], halvings, channels, num_classes, average=False)
     if attention:
         generator.attention[attention_level - 1] = SelfAttention(widths[attention_level])
@@ -55,12 +59,20 @@ def build(
 class Generator(nn.Module):
     """The latent is cut into chunks: one starts the image, and each block's norms get another, beside the class."""
 
-    def __init__(self, chunk_dim: int, embedding_dim: int, widths: list[int], channels: int, num_classes: int) -> None:
+    def __init__(
+        self,
+        chunk_dim: int,
+        embedding_dim: int,
+        widths: list[int],
+        channels: int,
+        num_classes: int,
+        base: tuple[int, int] = (4, 4),
+    ) -> None:
         super().__init__()
-        self.chunk_dim, self.latent_dim = chunk_dim, chunk_dim * len(widths)
+        self.chunk_dim, self.latent_dim, self.base = chunk_dim, chunk_dim * len(widths), base
         self.embed = nn.Embedding(num_classes, embedding_dim) if num_classes else None
         condition_dim = chunk_dim + (embedding_dim if num_classes else 0)
-        self.project = nn.Linear(chunk_dim, 4 * 4 * widths[0])
+        self.project = nn.Linear(chunk_dim, math.prod(base) * widths[0])
         self.blocks = nn.ModuleList(
             UpBlock(inputs, outputs, lambda width: ConditionalNorm(width, condition_dim))
             for inputs, outputs in pairwise(widths)
@@ -73,7 +85,7 @@ class Generator(nn.Module):
         if self.embed is not None:
             embedding = self.embed(require_labels(labels))
             conditions = [torch.cat([chunk, embedding], dim=1) for chunk in conditions]
-        x = self.project(start).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)
+        x = first_map(self.project(start), self.base)
         for block, attend, condition in zip(self.blocks, self.attention, conditions, strict=True):
             x = attend(block(x, condition))
         return self.to_image(x)

@@ -3,6 +3,7 @@
 With labels, G gets a one-hot class beside its latent, and D a learned plane for the class beside the image's channels.
 """
 
+import math
 from itertools import pairwise
 from typing import cast
 
@@ -10,32 +11,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gan_ddp.config.schema import PositiveCount
+from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models.convolution import conv2d
-from gan_ddp.models.layers import require_labels
+from gan_ddp.models.layers import first_map, require_labels
+from gan_ddp.models.pyramid import pyramid
 
 _PLANE_SIDE = 32
 _CLASS_WEIGHT = 2.0  # With much more, G ignores its latent and makes one image a class.
 
 
 def build(
-    resolution: int, channels: int, num_classes: int, width: PositiveCount = 64, latent_dim: PositiveCount = 100
+    resolution: Resolution, channels: int, num_classes: int, width: PositiveCount = 64, latent_dim: PositiveCount = 100
 ) -> tuple[nn.Module, nn.Module]:
     """Strided 4x4 convolutions with batch norm."""
-    # One entry a size, from half the resolution down to 4x4.
-    widths = [width * min(2**level, 8) for level in range(resolution.bit_length() - 3)]
-    nets = Generator(latent_dim, widths[::-1], channels, num_classes), Discriminator(widths, channels, num_classes)
+    base, doublings = pyramid("dcgan", resolution)
+    widths = [width * min(2**level, 8) for level in range(doublings)]  # From half the resolution down to the base.
+    generator = Generator(latent_dim, widths[::-1], channels, num_classes, base)
+    nets = generator, Discriminator(widths, channels, num_classes, base)
     for net in nets:
         net.apply(_initialise)
     return nets
 
 
 class Generator(nn.Module):
-    def __init__(self, latent_dim: int, widths: list[int], channels: int, num_classes: int) -> None:
+    def __init__(
+        self, latent_dim: int, widths: list[int], channels: int, num_classes: int, base: tuple[int, int] = (4, 4)
+    ) -> None:
         super().__init__()
-        self.latent_dim, self.num_classes = latent_dim, num_classes
+        self.latent_dim, self.num_classes, self.base = latent_dim, num_classes, base
         # The usual 1x1-to-4x4 transposed convolution is this matrix product.
-        self.project = nn.Linear(latent_dim + num_classes, 4 * 4 * widths[0], bias=False)
+        self.project = nn.Linear(latent_dim + num_classes, math.prod(base) * widths[0], bias=False)
         self.norms = nn.ModuleList(nn.BatchNorm2d(width) for width in widths)
         self.convs = nn.ModuleList(
             nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False) for wide, narrow in pairwise([*widths, channels])
@@ -45,7 +50,7 @@ class Generator(nn.Module):
         if self.num_classes:
             one_hot = require_labels(labels)[:, None] == torch.arange(self.num_classes, device=z.device)
             z = torch.cat([z, _CLASS_WEIGHT * one_hot.to(z.dtype)], dim=1)
-        x = self.project(z).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)
+        x = first_map(self.project(z), self.base)
         for norm, conv in zip(self.norms, self.convs, strict=True):
             x = conv2d(F.relu(norm(x), inplace=True), cast(Tensor, conv.weight), stride=2, padding=1, transposed=True)
         return x.tanh()
@@ -54,12 +59,12 @@ class Generator(nn.Module):
 class Discriminator(nn.Module):
     takes_parts = True  # Real and fake pass the convolutions together, and batch norm apart.
 
-    def __init__(self, widths: list[int], channels: int, num_classes: int) -> None:
+    def __init__(self, widths: list[int], channels: int, num_classes: int, base: tuple[int, int] = (4, 4)) -> None:
         super().__init__()
         self.stem = nn.Conv2d(channels, widths[0], 4, 2, 1, bias=False)
         self.blocks = nn.ModuleList(DownBlock(narrow, wide) for narrow, wide in pairwise(widths))
         # The usual 4x4-to-1x1 convolution is this matrix product.
-        self.score = nn.Linear(4 * 4 * widths[-1], 1, bias=False)
+        self.score = nn.Linear(math.prod(base) * widths[-1], 1, bias=False)
         self.planes = nn.Embedding(num_classes, _PLANE_SIDE**2) if num_classes else None
         # Apart from the stem, so that its weights carry over when fine-tuning adds or drops labels.
         self.plane_stem = nn.Conv2d(1, widths[0], 4, 2, 1, bias=False) if num_classes else None

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gan_ddp.config.schema import Resolution, sides
+from gan_ddp.config.schema import Resolution, sides, spelled
 from gan_ddp.errors import UserError
 
 SMALLEST_SIDE = 16
@@ -20,17 +20,16 @@ def checked_sides(
         raise UserError(
             f"{model} takes no class labels, and was given {num_classes} classes. Set data.conditional=false."
         )
-    height, width = sides(resolution)
-    smallest = round_up(smallest, multiple)
-    for side in (height, width):
-        if side < smallest or side % multiple:
-            nearest = sorted({max(size, smallest) for size in (side - side % multiple, round_up(side, multiple))})
-            rule = f"at least {smallest}" + (f" and a multiple of {multiple}" if multiple > 1 else "")
-            raise UserError(
-                f"With these model.args, {model} needs sides that are {rule}, not {side}. "
-                f"Use {' or '.join(map(str, nearest))} in data.resolution."
-            )
-    return height, width
+    size, smallest = sides(resolution), round_up(smallest, multiple)
+    below = [max(side - side % multiple, smallest) for side in size]
+    above = [max(round_up(side, multiple), smallest) for side in size]
+    if below != list(size):
+        rule = f"at least {smallest}" + (f" and a multiple of {multiple}" if multiple > 1 else "")
+        raise UserError(
+            f"With these model.args, {model} needs sides that are {rule}, not {spelled(size)}. "
+            f"Use {' or '.join(dict.fromkeys(map(spelled, (below, above))))} in data.resolution."
+        )
+    return size
 
 
 def round_up(side: int, multiple: int) -> int:

@@ -11,6 +11,11 @@ def tapered_widths(resolution: int, width: int, taper_from: int) -> list[int]:
     return [min(width, max(width * taper_from // size, 8)) for size in sizes]
 
 
+def first_map(features: Tensor, base: tuple[int, int]) -> Tensor:
+    """A projected latent as N x C x H x W, channels-last."""
+    return features.unflatten(1, (*base, -1)).permute(0, 3, 1, 2)
+
+
 def require_labels(labels: Tensor | None) -> Tensor:
     if labels is None:
         raise ValueError("This net is conditional: pass labels.")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gan_ddp.config.schema import Resolution, sides
+from gan_ddp.config.schema import Resolution, sides, spelled
 from gan_ddp.errors import UserError
 
 _SHORT_SIDES = range(3, 10)  # Of the first map. It is 4 for a power of two, and 9 for 16:9.
@@ -40,9 +40,10 @@ def pyramid(model: str, resolution: Resolution) -> Pyramid:
     nearest = sorted(near, key=lambda size: (abs(size[0] - height) + abs(size[1] - width), size))[:2]
     raise UserError(
         f"{model} cannot make {height}x{width} images, as it doubles a small map. The nearest sizes that it can: "
-        f"data.resolution={' or '.join(str(h) if h == w else f'[{h},{w}]' for h, w in sorted(nearest))}."
+        f"data.resolution={' or '.join(map(spelled, sorted(nearest)))}."
     )
 
 
-def _around(side: int, level: int) -> set[int]:
-    return {max(count, _SHORT_SIDES[0]) for count in (side >> level, -(-side >> level))}
+def _around(side: int, level: int) -> tuple[int, int]:
+    below = max(side >> level, _SHORT_SIDES[0])
+    return below, below + 1

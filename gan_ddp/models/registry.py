@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from gan_ddp.config.registry import Registry, is_import_path
-from gan_ddp.config.schema import ModelConfig
+from gan_ddp.config.schema import ModelConfig, Resolution, simplest
 from gan_ddp.errors import UserError
 from gan_ddp.models import autoencoder, biggan, cyclegan, dcgan, esrgan, pix2pix, r3gan, sngan, stylegan2, wgan_gp
 
@@ -71,11 +71,10 @@ def with_implied_arguments(config: ModelConfig, implied: dict[str, Any]) -> dict
 
 
 def get_model(
-    name: str, resolution: int = 32, channels: int = 3, num_classes: int = 0, **args: Any
+    name: str, resolution: Resolution = 32, channels: int = 3, num_classes: int = 0, **args: Any
 ) -> tuple[nn.Module, nn.Module]:
     """Build `(G, D)` from a zoo name or an import path. `num_classes=0` means no labels."""
-    if not is_import_path(name) and name not in _TASKS and (resolution < 16 or resolution & (resolution - 1)):
-        raise UserError(f"The zoo needs a resolution that is a power of two from 16 up, not {resolution}.")
+    resolution = simplest(resolution)
     nets = MODELS.build(name, args, "model.args", resolution=resolution, channels=channels, num_classes=num_classes)
     if not (isinstance(nets, tuple | list) and len(nets) == 2 and all(isinstance(net, nn.Module) for net in nets)):
         raise UserError(f"'{name}' must return two nn.Modules, (G, D), and returned {type(nets).__name__}.")

@@ -1,5 +1,6 @@
 """The residual generator and discriminator that WGAN-GP introduced, SNGAN took over and BigGAN extended."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -8,17 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gan_ddp.models.convolution import widen
-from gan_ddp.models.layers import Conv, per_channel, require_labels
+from gan_ddp.models.layers import Conv, first_map, per_channel, require_labels
 from gan_ddp.models.resampling import average_pool, conv_then_pool, upsample_then_conv
 
 
 class Generator(nn.Module):
-    """`widths` has one entry a size, from 4x4 up."""
+    """`widths` has one entry a size, from `base` up."""
 
-    def __init__(self, latent_dim: int, widths: list[int], channels: int, num_classes: int) -> None:
+    def __init__(
+        self, latent_dim: int, widths: list[int], channels: int, num_classes: int, base: tuple[int, int] = (4, 4)
+    ) -> None:
         super().__init__()
-        self.latent_dim = latent_dim
-        self.project = nn.Linear(latent_dim, 4 * 4 * widths[0])
+        self.latent_dim, self.base = latent_dim, base
+        self.project = nn.Linear(latent_dim, math.prod(base) * widths[0])
         self.blocks = nn.ModuleList(
             UpBlock(inputs, outputs, lambda width: ClassNorm(width, num_classes))
             for inputs, outputs in pairwise(widths)
@@ -26,7 +29,7 @@ class Generator(nn.Module):
         self.to_image = image_head(widths[-1], channels)
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
-        x = self.project(z).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)
+        x = first_map(self.project(z), self.base)
         for block in self.blocks:
             x = block(x, labels)
         return self.to_image(x)

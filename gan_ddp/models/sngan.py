@@ -3,13 +3,14 @@
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from gan_ddp.config.schema import PositiveCount
+from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models.layers import tapered_widths
+from gan_ddp.models.pyramid import pyramid
 from gan_ddp.models.resnet import Discriminator, Generator, initialise, weighted_layers
 
 
 def build(
-    resolution: int,
+    resolution: Resolution,
     channels: int,
     num_classes: int,
     width: PositiveCount = 128,
@@ -20,9 +21,11 @@ def build(
 
     D has `width` channels and G twice as many.
     """
-    generator = Generator(latent_dim, tapered_widths(resolution, 2 * width, taper_from), channels, num_classes)
-    widths = tapered_widths(resolution, width, taper_from)[::-1]
-    # D pools down to 8x8, where it has two more blocks.
+    sizes = pyramid("sngan", resolution)
+    doubled = tapered_widths(sizes.nominal_side, 2 * width, taper_from)
+    generator = Generator(latent_dim, doubled, channels, num_classes, sizes.base)
+    widths = tapered_widths(sizes.nominal_side, width, taper_from)[::-1]
+    # D pools down to twice the base, where it has two more blocks.
     discriminator = Discriminator(widths, len(widths) - 2, channels, num_classes, average=False)
     initialise(generator)
     initialise(discriminator)

@@ -6,7 +6,7 @@ from typing import cast
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gan_ddp.config.schema import AugmentConfig, LossConfig
+from gan_ddp.config.schema import AugmentConfig, LossConfig, Resolution
 from gan_ddp.contracts import ROLES, Advancing, AdversarialLoss, Role, advances, input_gradients_of, role_of
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
@@ -18,7 +18,12 @@ from gan_ddp.objectives.task import Generate, Task
 
 class Objective(nn.Module):
     def __init__(
-        self, loss: LossConfig, augment: AugmentConfig, resolution: int, batch_size: int, task: Task | None = None
+        self,
+        loss: LossConfig,
+        augment: AugmentConfig,
+        resolution: Resolution,
+        batch_size: int,
+        task: Task | None = None,
     ) -> None:
         super().__init__()
         context = {"resolution": resolution, "batch_size": batch_size}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gan_ddp.config.registry import Registry
-from gan_ddp.config.schema import Fraction, NonNegative, PositiveCount
+from gan_ddp.config.schema import Fraction, NonNegative, PositiveCount, Resolution, sides
 from gan_ddp.contracts import Side, input_gradients_of
 from gan_ddp.distributed.global_mean import widen
 from gan_ddp.distributed.group import Group
@@ -67,7 +67,7 @@ class R1(nn.Module):
 
     def __init__(
         self,
-        resolution: int | None = None,
+        resolution: Resolution | None = None,
         batch_size: int | None = None,
         gamma: NonNegative | None = None,
         final_gamma: NonNegative | None = None,
@@ -76,7 +76,8 @@ class R1(nn.Module):
         if gamma is None:
             if resolution is None or batch_size is None:
                 raise UserError(f"Write {type(self).__name__}(gamma=...), or give a resolution and a batch size.")
-            gamma = 0.0002 * resolution**2 / batch_size  # The rule of thumb of Karras et al., arXiv:2006.06676.
+            height, width = sides(resolution)
+            gamma = 0.0002 * (height * width) / batch_size  # The rule of thumb of Karras et al., arXiv:2006.06676.
         self.gamma = gamma
         self.final_gamma = self.gamma if final_gamma is None else final_gamma
 

@@ -21,7 +21,7 @@ class Description(BaseModel):
 
     name: str
     args: dict[str, Any]
-    resolution: int
+    resolution: int | tuple[int, int]
     channels: int | None
     class_names: list[str]  # Empty for an unconditional model.
     item_shape: tuple[int, ...]

@@ -7,6 +7,7 @@ from functools import cache
 from torch import Tensor, nn
 
 from gan_ddp import console
+from gan_ddp.config.schema import spelled
 from gan_ddp.errors import UserError
 from gan_ddp.stored.description import Description
 from gan_ddp.stored.loading import read_model
@@ -43,7 +44,7 @@ def initialise_from(
         description = stored.description
         raise UserError(
             f"No layer of {model} fits this generator. It was trained with model.name={description.name}, "
-            f"model.args={description.args} and data.resolution={description.resolution}: set those, "
+            f"model.args={description.args} and data.resolution={spelled(description.resolution)}: set those, "
             "or remove run.init_from."
         )
     if stored.discriminator is not None:

@@ -186,7 +186,7 @@ def test_a_single_small_or_oblong_image_trains(case, sides):
     [
         *((name, 64, 2, {}, "data.conditional=false") for name in BUILDERS),
         ("vqgan", 100, 0, {}, "Use 96 or 112"),
-        ("esrgan", [64, 50], 0, {}, "Use 48 or 52"),
+        ("esrgan", [64, 50], 0, {}, r"Use \[64,48\] or \[64,52\]"),
         ("esrgan", 36, 0, {"discriminator": "unet"}, "Use 32 or 40"),
         ("pix2pix", 32, 0, {"scales": 3}, "Use 64 in"),
         ("esrgan", 64, 0, {"scale": 3}, "2 or 4"),

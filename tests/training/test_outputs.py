@@ -90,7 +90,7 @@ def test_a_collapsed_generator_is_reported_on_the_console_and_in_tensorboard(tmp
         ("model.name=nowhere:build", "Cannot import"),
         ("model.args.nrom=true", "Unknown key 'model.args.nrom'. Did you mean 'norm'?"),
         ("model.args.noise=loud", "'model.args.noise' is 'loud'"),
-        ("model.name=dcgan", "power of two from 16"),
+        ("model.name=dcgan", "data.resolution=12 or 16"),
         ("model.name=dcgan data.resolution=16 model.args.width=0", "greater than 0"),
         ("data.source=builtin:fashion data.resolution=16", "shape (1, 8, 8), but the data's are (1, 16, 16)"),
         ("optim.generator.beta=0.5", "Did you mean 'betas'?"),

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from gan_ddp import console
-from gan_ddp.config.schema import DataConfig
+from gan_ddp.config.schema import DataConfig, Resolution
 from gan_ddp.data.cache import prepared
 from gan_ddp.data.cache.prepared import PreparedImages
 from gan_ddp.data.decoding import ImageFormat
@@ -67,11 +67,12 @@ def _would_be_listed(path: Path, folder: Path) -> bool:
     return path.is_relative_to(folder) and not any(part.startswith(".") for part in path.relative_to(folder).parts)
 
 
-def slot_name(origin: Origin, args: Mapping[str, Any], size: int | str, *settings: object) -> str:
+def slot_name(origin: Origin, args: Mapping[str, Any], size: Resolution | str, *settings: object) -> str:
     """A slot holds one source at one size. Its entries differ in channels, and in the state of the source's files."""
     key = repr((prepared.VERSION, origin.name, sorted(args.items()), size, *settings))
     title = re.sub(r"[^A-Za-z0-9]+", "-", Path(origin.name).name)[:40].strip("-") or "images"
-    return f"{title}-{size}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+    pixels = "x".join(map(str, size)) if isinstance(size, tuple) else size
+    return f"{title}-{pixels}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
 
 
 def _entry_name(origin: Origin, channels: int, with_pixels: bool) -> str:

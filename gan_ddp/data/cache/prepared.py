@@ -15,6 +15,7 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
+from gan_ddp.config.schema import spelled
 from gan_ddp.data.cache.scanning import Inventory, decoding_threads, scan
 from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode
 from gan_ddp.data.source import Labels, Source
@@ -82,7 +83,7 @@ class PreparedImages(TrainingSet):
         except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
             raise UserError(f"Cannot read the prepared data in '{folder}': {error}. Prepare it again.") from error
         self.class_names, self.fingerprint = self.inventory.class_names, self.inventory.fingerprint
-        self.item_shape = (target.channels, target.resolution, target.resolution)
+        self.item_shape = (target.channels, *target.stored_shape[:2])
 
     @property
     def has_pixels(self) -> bool:
@@ -133,7 +134,8 @@ class PreparedSource(Source):
         self._images = images
         self.channels = images.item_shape[0]
         self.labels = Labels(images.class_names, images.inventory.labels)
-        self.notes = [f"These images were prepared at {images.item_shape[1]} pixels, and are converted from that."]
+        size = spelled(images.item_shape[1:])
+        self.notes = [f"These images were prepared at {size} pixels, and are converted from that."]
 
     def __len__(self) -> int:
         return len(self._images)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from fractions import Fraction
 from statistics import median_low
 from typing import Any, Literal, get_args
 
 from gan_ddp import console
-from gan_ddp.config.schema import DataConfig
+from gan_ddp.config.schema import DataConfig, sides, simplest, spelled
 from gan_ddp.data.cache.entries import cache_folder
 from gan_ddp.data.cache.scanning import list_some, warn_of_skipped
 from gan_ddp.data.framing import Framing
@@ -52,10 +53,10 @@ def open_crops(
         raise UserError(f"Unknown degradation '{degradation}'. {suggest(degradation, get_args(Degradation))}")
     if scale < 1:
         raise UserError(f"The scale is {scale}. Set task.scale to a whole number from 1.")
-    if config.resolution % scale:
+    if (multiple := simplest([side + -side % scale for side in sides(config.resolution)])) != config.resolution:
         raise UserError(
-            f"data.resolution is {config.resolution}, which the scale of {scale} does not divide. "
-            f"Set it to a multiple, such as {config.resolution + -config.resolution % scale}."
+            f"data.resolution is {spelled(config.resolution)}, which the scale of {scale} does not divide. "
+            f"Set it to a multiple, such as {spelled(multiple)}."
         )
     unused = ["side_by_side", "jitter", "label_maps", "fit", *(["inputs", "input_channels"] if scale == 1 else [])]
     for key in unused:
@@ -79,7 +80,7 @@ def _open(open_here: Callable[[], Patches], config: DataConfig, group: Group) ->
 
 def _pairs(config: DataConfig, dataset: Any) -> Patches:
     items = _user_items(config, dataset)
-    for_targets, for_inputs = _square(config, "targets"), _square(config, "inputs")
+    for_targets, for_inputs = _resized(config, "targets"), _resized(config, "inputs")
     if config.side_by_side:
         is_left = config.side_by_side == "input_left"
         targets = _side(config, items, replace(for_targets, half="right" if is_left else "left"))
@@ -104,16 +105,16 @@ def _pairs(config: DataConfig, dataset: Any) -> Patches:
         return parts
 
     division = divide([targets, inputs], config.held_out, align)
-    return _assemble(division, _square_cropping(config, division, paired=True), "{0:,} pairs", skipped)
+    return _assemble(division, _resized_cropping(config, division, paired=True), "{0:,} pairs", skipped)
 
 
 def _unpaired(config: DataConfig, dataset: Any) -> Patches:
     items = _user_items(config, dataset)
-    for_targets, for_inputs = _square(config, "targets"), _square(config, "inputs")
+    for_targets, for_inputs = _resized(config, "targets"), _resized(config, "inputs")
     if inputs := _inputs(config, items, for_inputs):
-        sides = [_side(config, items, for_targets), inputs]
+        sets = [_side(config, items, for_targets), inputs]
     elif items is None and has_domains(locate(config.source, config.args, cache_folder(config)).open()):
-        sides = [
+        sets = [
             open_side(config, for_targets, domain_pattern("B")),
             open_side(config, for_inputs, domain_pattern("A")),
         ]
@@ -126,7 +127,7 @@ def _unpaired(config: DataConfig, dataset: Any) -> Patches:
 
     def divide_each(share: float) -> list[Division]:
         skipped.clear()
-        return [divide([side], share, lambda parts: without_faults(parts, skipped)) for side in sides]
+        return [divide([side], share, lambda parts: without_faults(parts, skipped)) for side in sets]
 
     first, second = divide_each(config.held_out)
     if first.held_out and second.held_out:
@@ -135,12 +136,12 @@ def _unpaired(config: DataConfig, dataset: Any) -> Patches:
     else:  # One side's held-out images are of no use alone.
         first, second = divide_each(0)
         division = Division(first.train + second.train, None, "")
-    cropping = _square_cropping(config, division, paired=False)
+    cropping = _resized_cropping(config, division, paired=False)
     return _assemble(division, cropping, "{1:,} inputs and {0:,} targets", skipped)
 
 
 def _crops(config: DataConfig, dataset: Any, scale: int, degradation: Degradation, turns: bool) -> Patches:
-    items, side = _user_items(config, dataset), config.resolution
+    items, crop = _user_items(config, dataset), sides(config.resolution)
     inputs = _inputs(config, items, Framing()) if scale > 1 else None
     if inputs and degradation != "bicubic":
         raise UserError("The data has its own low-resolution inputs, so none are made. Drop them or the degradation.")
@@ -148,36 +149,37 @@ def _crops(config: DataConfig, dataset: Any, scale: int, degradation: Degradatio
     if degradation != "bicubic" and targets["train"].frames.floats is not None:
         raise UserError("The realistic degradation needs 8-bit images, not floats. Yield PIL or uint8 images.")
     skipped: list[str] = []
-    small: dict[str, int] = {}  # The shorter side of each image that a crop does not fit into.
+    small: dict[str, Fraction] = {}  # For each image that a crop does not fit into, the scale at which it would.
     enlarge = scale == 1 and targets["train"].frames.floats is None
 
     def align(parts: Aligned) -> Aligned:
         parts = without_faults(pair_by_stem(parts[0], parts[1], scale) if config.inputs else parts, skipped)
         if inputs:
             require_fitting_sizes(parts[0], parts[1], scale)
-        sides = [min(parts[0].size(place) or (side,)) for place in range(len(parts[0]))]
-        small.update({parts[0].name(place): own for place, own in enumerate(sides) if own < side})
-        return [part.take(place for place, own in enumerate(sides) if enlarge or own >= side) for part in parts]
+        rooms = [min(map(Fraction, parts[0].size(place) or crop, crop)) for place in range(len(parts[0]))]
+        small.update({parts[0].name(place): room for place, room in enumerate(rooms) if room < 1})
+        return [part.take(place for place, room in enumerate(rooms) if enlarge or room >= 1) for part in parts]
 
     division = divide([targets, inputs] if inputs else [targets], config.held_out, align)
     # Only some of a user's items have been seen, so the small ones cannot all be left out.
     if small and not enlarge and (items or not division.train[0]):
-        fitting = (min(small.values()) if items else median_low(small.values())) // scale * scale
+        room = min(small.values()) if items else median_low(small.values())
+        fitting = [max(room * side // scale, 1) * scale for side in crop]
         raise UserError(
-            f"Images of '{targets['train'].title}' are too small for crops of {side}, and enlarged targets would "
-            f"teach blur. Set data.resolution to {max(fitting, scale)} or less, or give larger images."
+            f"Images of '{targets['train'].title}' are too small for crops of {spelled(crop)}, and enlarged targets "
+            f"would teach blur. Set data.resolution to {spelled(fitting)} or less, or give larger images."
         )
     channels = _channels(division.train[0], config.channels)
-    input_shape = None if scale == 1 else (channels, side // scale, side // scale)
+    input_shape = None if scale == 1 else (channels, crop[0] // scale, crop[1] // scale)
     if scale > 1 and config.input_channels not in (None, channels):
         raise UserError("Upscaling keeps the channels. Set data.channels for both, and data.input_channels=null.")
-    cropping = Cropping((channels, side, side), input_shape, True, scale, degradation, turns)
+    cropping = Cropping((channels, *crop), input_shape, True, scale, degradation, turns)
     made = "" if scale == 1 else f", x{scale} from {'their own' if inputs else degradation} inputs"
     data = _assemble(division, cropping, "{0:,} images", skipped, f", cropped at full size{made}")
     if small:
         fate = "are enlarged to fit" if scale == 1 else "are left out, as enlarged targets would teach blur"
         data.notes.append(
-            f"{len(small):,} image(s) are smaller than the crop of {side} and {fate}. "
+            f"{len(small):,} image(s) are smaller than the crop of {spelled(crop)} and {fate}. "
             f"A lower data.resolution would take them as they are:{list_some(list(small), 5)}"
         )
     return data
@@ -207,22 +209,24 @@ def _inputs(config: DataConfig, items: UserItems | None, framing: Framing) -> Si
         raise UserError(str(error).replace("data.source", "data.inputs")) from error
 
 
-def _square(config: DataConfig, role: Literal["inputs", "targets"]) -> Framing:
+def _resized(config: DataConfig, role: Literal["inputs", "targets"]) -> Framing:
     label_maps = None if config.label_maps == "auto" else config.label_maps in (role, "both")
-    return Framing(round(config.resolution * config.jitter), config.fit, label_maps=label_maps)
+    return Framing(
+        [round(side * config.jitter) for side in sides(config.resolution)], config.fit, label_maps=label_maps
+    )
 
 
-def _square_cropping(config: DataConfig, division: Division, paired: bool) -> Cropping:
+def _resized_cropping(config: DataConfig, division: Division, paired: bool) -> Cropping:
     def shape(part: Selection, channels: int | None) -> tuple[int, int, int]:
         if (floats := part.frames.floats) is None:
-            return _channels(part, channels), config.resolution, config.resolution
+            return _channels(part, channels), *sides(config.resolution)
         return floats.shape
 
     targets, inputs = division.train
     cropping = Cropping(shape(targets, config.channels), shape(inputs, config.input_channels), paired)
     if paired and (targets.frames.floats is None) != (inputs.frames.floats is None):
         floats = inputs.frames.floats if targets.frames.floats is None else targets.frames.floats
-        if config.jitter != 1 or floats is None or floats.shape[1:] != (config.resolution,) * 2:
+        if config.jitter != 1 or floats is None or floats.shape[1:] != sides(config.resolution):
             raise UserError(
                 "Floats are never resized, so they would not line up with their partners. "
                 "Set data.resolution to their size and data.jitter=1, or yield images on both sides."

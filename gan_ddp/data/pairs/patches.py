@@ -12,6 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from gan_ddp.config.schema import spelled
 from gan_ddp.data.cache.scanning import decoding_threads
 from gan_ddp.data.decoding import as_image
 from gan_ddp.data.pairs.degradation import Draws, degrade, shrink
@@ -87,14 +88,15 @@ class Patches(TrainingSet):
         rooms = np.array([np.subtract(f.shape[:2], s[1:]) for f, s in zip(frames, shapes, strict=True)])
         if rooms.min() < 0:
             raise UserError(
-                f"'{self._parts[0].name(places[0])}' is too small for a crop of {self.item_shape[1]}. "
+                f"'{self._parts[0].name(places[0])}' is too small for a crop of {spelled(self.item_shape[1:])}. "
                 "Leave it out, or lower data.resolution."
             )
         rooms //= np.array(steps)[:, None]
         if cropping.paired:
             rooms = rooms.min(axis=0, keepdims=True)
         corners = np.broadcast_to(draws.randint(rooms + 1) if is_random else rooms // 2, (len(frames), 2))
-        turns = draws.randint(4) if is_random and cropping.turns else 0
+        quarters = 1 if self.item_shape[1] == self.item_shape[2] else 2  # A rectangle takes only half turns.
+        turns = quarters * draws.randint(4 // quarters) if is_random and cropping.turns else 0
         crops = [
             np.rot90(_cut(frame, corner * step, shape), turns)
             for frame, corner, step, shape in zip(frames, corners, steps, shapes, strict=True)
@@ -105,9 +107,9 @@ class Patches(TrainingSet):
         return crops
 
     def _read(self, part: Selection, place: int, seed: int) -> np.ndarray:
-        frame, side = part.frames.read(part.rows[place], seed), self.item_shape[1]
-        if self.input_shape is None and self.is_images and min(frame.shape[:2]) < side:
-            return np.atleast_3d(np.asarray(ImageOps.cover(as_image(frame), (side, side), Image.Resampling.BICUBIC)))
+        frame, (_, height, width) = part.frames.read(part.rows[place], seed), self.item_shape
+        if self.input_shape is None and self.is_images and (frame.shape[0] < height or frame.shape[1] < width):
+            return np.atleast_3d(np.asarray(ImageOps.cover(as_image(frame), (width, height), Image.Resampling.BICUBIC)))
         return frame
 
 
