@@ -1,7 +1,10 @@
 """The ways a command fails on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from itertools import accumulate
+
+_LONGEST_LISTING = 400
 
 
 class UserError(ValueError):
@@ -21,11 +24,19 @@ class PeerLost(LocalError):
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or all of them when none is close."""
+    """A sentence that offers the closest choice, or lists them when none is close."""
     ordered = sorted(choices)
-    if close := get_close_matches(wrong.lower(), ordered, n=1):
-        return f"Did you mean '{close[0]}'?"
-    return f"Choose from: {', '.join(ordered)}." if ordered else "There is nothing to choose from."
+    by_lower_case = {choice.lower(): choice for choice in ordered}
+    if close := get_close_matches(wrong.lower(), by_lower_case, n=1):
+        return f"Did you mean '{by_lower_case[close[0]]}'?"
+    return f"Choose from: {listing(ordered)}." if ordered else "There is nothing to choose from."
+
+
+def listing(names: Sequence[str]) -> str:
+    """As many of the names as fit in a few lines, and the number of the rest."""
+    fitting = sum(length <= _LONGEST_LISTING for length in accumulate(len(name) + 2 for name in names))
+    shown = [name[:_LONGEST_LISTING] for name in names[: max(fitting, 1)]]
+    return ", ".join(shown) + (f" and {more:,} more" if (more := len(names) - len(shown)) else "")
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
@@ -38,3 +49,9 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(". ")[:300] or type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch says so with a RuntimeError."""
+    phrases = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)

@@ -1,15 +1,14 @@
 """Pass an image, or a folder of them, through a model that translates, upscales or autoencodes."""
 
 import argparse
-from pathlib import Path
 
-from gan_ddp.cli.arguments import add_model
+from gan_ddp.cli.arguments import add_model, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("source", type=Path, metavar="IMAGE_OR_FOLDER", help="of any sizes")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets <stem>.png for each image")
+    parser.add_argument("source", type=path, metavar="IMAGE_OR_FOLDER", help="of any sizes")
+    parser.add_argument("--out", type=path, required=True, metavar="DIR", help="gets <stem>.png for each image")
     parser.add_argument("--reverse", action="store_true", help="for the task cycle: from targets to inputs")
     parser.add_argument("--tile", type=int, metavar="N", help="the side of the tiles that a large image goes in")
 
@@ -23,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     if model.from_noise:
         raise UserError(f"{args.model} makes images from noise, and takes none. Use `gan-ddp sample` or `project`.")
     channels = model.input_shape[0]
-    source, out = args.source.expanduser(), args.out.expanduser()
+    source, out = args.source, args.out
     written, skipped = apply_model(model.generator, source, out, model.device, args.reverse, args.tile, channels)
     if not written:
         raise UserError(f"No image in {source} could be read.")

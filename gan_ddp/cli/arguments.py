@@ -1,6 +1,9 @@
 """Arguments that several commands take."""
 
 import argparse
+import math
+import os
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -9,11 +12,48 @@ from gan_ddp.config.schema import Resolution, read_resolution
 from gan_ddp.errors import UserError
 
 
+def path(text: str) -> Path:
+    """A shell leaves the tilde in `--out=~/x` as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for a name such as ~draft)
+
+
 def add_model(parser: argparse.ArgumentParser, device: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, file of weights or pretrained name")
+    add_loading(parser, device)
+
+
+def add_loading(parser: argparse.ArgumentParser, device: bool = True) -> None:
     if device:
         parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
     parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
+
+
+def add_drawing(parser: argparse.ArgumentParser, default_class: str) -> None:
+    parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help=f"default: {default_class}")
+    parser.add_argument(
+        "--truncation", type=float, action=_Finite, default=1.0, metavar="PSI", help="below 1: safer, less varied"
+    )
+
+
+def add_latents(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--latents", nargs="+", action=_Paths, default=[], metavar="PATH", help="folders or files from `project`"
+    )
+
+
+class _Finite(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        if not math.isfinite(value):
+            raise UserError(f"{option} is {value}. Give a number, usually between 0.5 and 1.")
+        setattr(namespace, self.dest, value)
+
+
+class _Paths(argparse.Action):
+    """Between spaces, between commas as seeds are, or with the option repeated."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: str | None = None) -> None:
+        texts = [text for word in words for text in ([word] if os.access(path(word), os.F_OK) else word.split(","))]
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), *map(path, filter(None, texts))])
 
 
 def parse_resolution(text: str) -> Resolution:

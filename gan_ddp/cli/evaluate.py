@@ -2,13 +2,24 @@
 
 import argparse
 import json
+from typing import TYPE_CHECKING, Any
 
-from gan_ddp.cli.arguments import parse_arguments, parse_resolution
+from gan_ddp.cli.arguments import add_loading, parse_arguments, parse_resolution
+
+if TYPE_CHECKING:
+    from gan_ddp.config.schema import EvalConfig
+    from gan_ddp.inference.scoring import RealData
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("subject", metavar="MODEL_OR_IMAGES", help="a model, or any source of images")
-    parser.add_argument("--data", required=True, metavar="SOURCE", help="the real data, as in data.source")
+    add_scoring(parser, required=True)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_loading(parser)
+
+
+def add_scoring(parser: Any, required: bool) -> None:
+    parser.add_argument("--data", required=required, metavar="SOURCE", help="the real data, as in data.source")
     parser.add_argument("--inputs", metavar="SOURCE", help="what the model is given, as in data.inputs")
     parser.add_argument("--side-by-side", choices=("input_left", "input_right"), help="default: as in training")
     parser.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help="one of data.args; repeatable")
@@ -24,9 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--resolution", type=parse_resolution, metavar="R", help="a side or HEIGHT,WIDTH; default: the subject's own"
     )
     parser.add_argument("--batch-size", type=_at_least_two, default=64, metavar="N", help="on each rank (default: 64)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
-    parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
 
 
 def _at_least_two(text: str) -> int:
@@ -35,16 +43,23 @@ def _at_least_two(text: str) -> int:
     return int(text)
 
 
-def run(args: argparse.Namespace) -> None:
+def read_scoring(args: argparse.Namespace) -> tuple["RealData", "EvalConfig"]:
     from gan_ddp.config.schema import EvalConfig
-    from gan_ddp.distributed.world import join_world
-    from gan_ddp.inference.scoring import RealData, score
-    from gan_ddp.stored.loading import choose_device
+    from gan_ddp.inference.scoring import RealData
 
     config = EvalConfig(features=args.features, weights=args.weights, samples=args.samples, batch_size=args.batch_size)
     real = RealData(
         args.data, parse_arguments(args.arg), args.resolution, args.real_samples, args.inputs, args.side_by_side
     )
+    return real, config
+
+
+def run(args: argparse.Namespace) -> None:
+    from gan_ddp.distributed.world import join_world
+    from gan_ddp.inference.scoring import score
+    from gan_ddp.stored.loading import choose_device
+
+    real, config = read_scoring(args)
     with join_world(choose_device(args.device).type) as group:
         report = score(args.subject, real, config, group, args.trust_code)
     if group.is_leader:

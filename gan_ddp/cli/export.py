@@ -1,14 +1,13 @@
 """Write the generator as one file: .safetensors, .onnx or .pt2."""
 
 import argparse
-from pathlib import Path
 
-from gan_ddp.cli.arguments import add_model
+from gan_ddp.cli.arguments import add_model, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, device=False)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="its suffix chooses the format")
+    parser.add_argument("--out", type=path, required=True, metavar="FILE", help="its suffix chooses the format")
     parser.add_argument("--half", action="store_true", help="store a .safetensors file's weights as float16")
     parser.add_argument("--reverse", action="store_true", help="for the task cycle: the way from targets to inputs")
 

@@ -1,19 +1,21 @@
-"""Make a looping animation that passes smoothly through the images of some seeds."""
+"""Make a looping video that passes smoothly through the images of some seeds or projected latents."""
 
 import argparse
-from pathlib import Path
 
-from gan_ddp.cli.arguments import add_model
+from gan_ddp.cli.arguments import add_drawing, add_latents, add_model, path
+
+_MOST_STOPS = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--seeds", default="0-3", help="the seeds to visit, such as 1,2,3 (default: 0-3)")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .gif, or a .webp for full colour")
-    parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help="default: the first seed's")
-    parser.add_argument("--truncation", type=float, default=1.0, metavar="PSI", help="below 1: safer, less varied")
-    parser.add_argument("--frames", type=int, default=30, metavar="N", help="from one seed to the next (default: 30)")
+    parser.add_argument("--seeds", help="the seeds to visit, such as 1,2,3 (default: 0-3, unless --latents)")
+    add_latents(parser)
+    parser.add_argument("--out", type=path, required=True, metavar="FILE", help="an .mp4, .gif or .webp")
+    add_drawing(parser, default_class="the first stop's")
+    parser.add_argument("--frames", type=int, default=30, metavar="N", help="from one stop to the next (default: 30)")
     parser.add_argument("--fps", type=int, default=25, metavar="N", help="frames a second (default: 25)")
+    parser.add_argument("--scale", type=int, default=1, metavar="N", help="enlarge each pixel N times (default: 1)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -21,7 +23,9 @@ def run(args: argparse.Namespace) -> None:
     from gan_ddp.inference.sampling import parse_seeds
     from gan_ddp.stored.loading import choose_device, load_model
 
-    seeds = parse_seeds(args.seeds)
+    seeds = parse_seeds(args.seeds, _MOST_STOPS) if args.seeds is not None else [] if args.latents else list(range(4))
     model = load_model(args.model, args.trust_code, choose_device(args.device))
-    frames = write_animation(model, seeds, args.out, args.class_name, args.truncation, args.frames, args.fps)
+    frames = write_animation(
+        model, seeds, args.out, args.class_name, args.truncation, args.frames, args.fps, args.latents, args.scale
+    )
     print(f"Wrote {frames:,} frames to {args.out}")

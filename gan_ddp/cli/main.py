@@ -11,9 +11,13 @@ from typing import NoReturn
 
 from gan_ddp import __version__, console
 from gan_ddp.config.stored import hide_password
-from gan_ddp.errors import LocalError, TrainingError, UserError, suggest
+from gan_ddp.errors import LocalError, TrainingError, UserError, is_out_of_memory, suggest
 
-_COMMANDS = ("train", "sample", "apply", "interpolate", "project", "evaluate", "export", "prepare", "models", "doctor")
+_COMMANDS = (
+    *("train", "sample", "apply", "interpolate", "mix", "project"),
+    *("compare", "evaluate", "export", "prepare", "models", "doctor"),
+)
+_SIZE_OPTIONS = ("samples", "batch_size", "resolution", "tile", "seeds", "rows", "columns", "frames", "scale")
 _SECONDS_TO_LET_FIRST_RANK_SPEAK = 30
 
 
@@ -26,7 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names may be in a script that the locale lacks.
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        try:
+            _dispatch(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            print(end="", flush=True)
+    except BrokenPipeError:  # The reader has had enough, as in `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        return 141
     except (UserError, TrainingError) as error:
         _report_once(error)
         return 2 if isinstance(error, UserError) else 1
@@ -44,7 +54,15 @@ def _dispatch(argv: list[str]) -> None:
     command = import_module(f"gan_ddp.cli.{argv[0]}")
     parser = _Parser(prog=f"gan-ddp {argv[0]}", description=command.__doc__)
     command.add_arguments(parser)
-    command.run(parser.parse_intermixed_args(argv[1:]))
+    args = parser.parse_intermixed_args(argv[1:])
+    try:
+        command.run(args)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, TrainingError) or not is_out_of_memory(error):
+            raise
+        options = ", ".join(f"--{name.replace('_', '-')}" for name in _SIZE_OPTIONS if name in args)
+        mend = f"Ask for less ({options}), or free some" if options else "Free some"
+        raise UserError(f"There is not enough memory for this. {mend}.") from error
 
 
 def _overview() -> argparse.ArgumentParser:

@@ -2,9 +2,8 @@
 
 import argparse
 import shlex
-from pathlib import Path
 
-from gan_ddp.cli.arguments import parse_arguments, parse_resolution
+from gan_ddp.cli.arguments import parse_arguments, parse_resolution, path
 from gan_ddp.config.schema import spelled
 
 
@@ -17,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fit", choices=("crop", "pad"), default="crop", help="for images of other proportions")
     parser.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help="one of data.args; repeatable")
     place = parser.add_mutually_exclusive_group()
-    place.add_argument("--out", type=Path, metavar="DIR", help="write a folder to train on, in place of the cache")
+    place.add_argument("--out", type=path, metavar="DIR", help="write a folder to train on, in place of the cache")
     place.add_argument("--cache-dir", metavar="DIR", help="as data.cache_dir")
 
 

@@ -1,15 +1,14 @@
 """Find the latent whose image is closest to a photo."""
 
 import argparse
-from pathlib import Path
 
-from gan_ddp.cli.arguments import add_model
+from gan_ddp.cli.arguments import add_model, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("image", type=Path, metavar="IMAGE", help="cropped and resized as the training images were")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets both images and the latent")
+    parser.add_argument("image", type=path, metavar="IMAGE", help="cropped and resized as the training images were")
+    parser.add_argument("--out", type=path, required=True, metavar="DIR", help="gets both images and the latent")
     parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help="default: the one that fits best")
     parser.add_argument("--steps", type=int, default=300, metavar="N", help="of gradient descent (default: 300)")
     parser.add_argument("--seed", type=int, default=0, help="for the starting points (default: 0)")

@@ -14,6 +14,7 @@ from gan_ddp.data.loading import open_source
 from gan_ddp.data.origins import locate
 from gan_ddp.data.user_data import is_user_data
 from gan_ddp.errors import UserError
+from gan_ddp.replacing import Replacer
 
 
 def prepare(config: DataConfig, out: Path | None = None) -> PreparedImages:
@@ -37,8 +38,9 @@ def _write_folder(config: DataConfig, out: Path) -> PreparedImages:
         target = ImageFormat(config.resolution, config.channels or source.channels, config.fit)
         with whole_or_absent(out) as draft:
             prepared.write(draft, source, target, with_pixels=True)
+            Replacer(out.parent).make_way(out, draft)
             for path in earlier:
-                path.unlink()
+                path.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"Cannot write to --out '{out}': {error.strerror or error}. Choose another folder.") from error
     return PreparedImages(out)

@@ -19,7 +19,7 @@ from gan_ddp.data.decoding import MAX_PIXELS, UnusableImage, open_upright
 from gan_ddp.data.formats.containers import is_litter
 from gan_ddp.data.formats.image_files import is_image
 from gan_ddp.errors import UserError
-from gan_ddp.inference.output import output_file, output_folder
+from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.tiling import TiledNet
 
 _TRIAL_SIDES = {1: 65, 2: 66, 4: 68, 8: 72, 16: 80, 32: 96, 64: 64, 128: 128, 256: 256}  # Odd multiples of strides.
@@ -50,7 +50,7 @@ def apply_model(
     destinations = _destinations(source, out)
     net = _tiled(generator.to(device).eval(), torch.device(device), reverse, channels, tile)
     skipped = []
-    with output_folder(out), console.progress("Images", len(destinations)) as task:
+    with output_folder(out) as folder, console.progress("Images", len(destinations)) as task:
         for path, destination in destinations.items():
             try:
                 image, alpha = _read(path, channels)
@@ -58,7 +58,7 @@ def apply_model(
                 skipped.append(f"{path}: {error}")
                 console.warn(f"Skipped {skipped[-1]}.")
             else:
-                _write(net, image, alpha, destination)
+                folder.save_png(_result(net, image, alpha, destination.name), destination.relative_to(out))
             task.advance()
     return len(destinations) - len(skipped), skipped
 
@@ -67,7 +67,7 @@ def _destinations(source: Path, out: Path) -> dict[Path, Path]:
     """Where each input's result goes. Inputs that share a stem keep their suffixes: a.jpg.png and a.tif.png."""
     if not source.exists():
         raise UserError(f"There is nothing at '{source}'. Give an image file or a folder.")
-    root, inputs = (source, _images_in(source)) if source.is_dir() else (source.parent, [source])
+    root, inputs = (source, _images_in(source, out)) if source.is_dir() else (source.parent, [source])
     if not inputs:
         raise UserError(f"Found no images in '{source}'. Give an image file, or a folder that holds some.")
     stems = Counter(str(path.with_suffix("")).casefold() for path in inputs)  # Some file systems ignore case.
@@ -86,10 +86,11 @@ def _destinations(source: Path, out: Path) -> dict[Path, Path]:
     return destinations
 
 
-def _images_in(folder: Path) -> list[Path]:
-    found = []
+def _images_in(folder: Path, out: Path) -> list[Path]:
+    """An `out` inside the folder holds earlier results, which are not inputs."""
+    found, results = [], out.resolve()
     for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = [name for name in subfolders if not is_litter(name)]
+        subfolders[:] = [name for name in subfolders if not is_litter(name) and Path(parent, name).resolve() != results]
         found += [Path(parent, name) for name in names if is_image(name) and not is_litter(name)]
     return sorted(found)
 
@@ -139,11 +140,10 @@ def _read(path: Path, channels: int) -> tuple[Image.Image, Image.Image | None]:
     return colour.to_srgb(colour.flatten(image), profile).convert("L" if channels == 1 else "RGB"), alpha
 
 
-def _write(net: TiledNet, image: Image.Image, alpha: Image.Image | None, path: Path) -> None:
+def _result(net: TiledNet, image: Image.Image, alpha: Image.Image | None, name: str) -> Image.Image:
     tiles = sum(map(len, net.boxes(image)))
-    with console.progress(f"Tiles of {path.name}", tiles) if tiles > 1 else nullcontext() as task:
+    with console.progress(f"Tiles of {name}", tiles) if tiles > 1 else nullcontext() as task:
         result = net(image) if task is None else net(image, task.advance)
     if alpha is not None:
         result.putalpha(alpha.resize(result.size, Image.Resampling.BICUBIC))
-    with output_file(path, [".png"]) as file:
-        result.save(file, format="PNG")
+    return result

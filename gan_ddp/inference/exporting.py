@@ -17,8 +17,9 @@ from gan_ddp.stored.loading import Model
 
 def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -> None:
     """The suffix of `out` chooses the format."""
+    suffix = out.suffix.lower()
     if reverse:
-        if out.suffix == ".safetensors" or model.description.task["name"] != "cycle":
+        if suffix == ".safetensors" or model.description.task["name"] != "cycle":
             raise UserError(
                 "--reverse is for a model of the task cycle, as .onnx or .pt2. A .safetensors holds both ways."
             )
@@ -26,11 +27,11 @@ def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -
         description = model.description.model_copy(update={"input_shape": input_shape, "item_shape": item_shape})
         model = Model(_Reversed(model.generator), description, model.device)
     with output_file(out, (".safetensors", ".onnx", ".pt2")) as file:
-        if out.suffix == ".safetensors":
+        if suffix == ".safetensors":
             file.write(encode_export(model.description, model.generator.state_dict(), half))
         elif half:
-            raise UserError(f"--half is for .safetensors. Leave it out to write {out.suffix}.")
-        elif out.suffix == ".onnx":
+            raise UserError(f"--half is for .safetensors. Leave it out to write {suffix}.")
+        elif suffix == ".onnx":
             _write_onnx(model, file)
         else:
             torch.export.save(_trace(model), file, extra_files={DESCRIPTION_KEY: model.description.model_dump_json()})

@@ -1,37 +1,39 @@
-"""An animation that tours some seeds and returns to the first."""
+"""An animation that tours some seeds or projected latents, and returns to the first."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from gan_ddp import console
-from gan_ddp.data import to_uint8
 from gan_ddp.errors import UserError
-from gan_ddp.inference.output import output_file
-from gan_ddp.inference.sampling import generate, label_of, latent_of, require_images
+from gan_ddp.inference.latents import Latent, read_latents
+from gan_ddp.inference.sampling import draw, label_of, require_images, seeded
+from gan_ddp.inference.sheets import to_picture
+from gan_ddp.inference.styles import to_styles
+from gan_ddp.inference.video import Video
 from gan_ddp.stored.loading import Model
 
-_FORMATS = {".gif": "GIF", ".webp": "WEBP"}
-_MOST_FPS = 50  # Browsers slow down GIFs that are any faster.
 # Catmull-Rom: rows are the coefficients of 1, t, t^2 and t^3; columns are the four keys around a segment.
 _SPLINE = [[0, 1, 0, 0], [-0.5, 0, 0.5, 0], [1, -2.5, 2, -0.5], [-0.5, 1.5, -1.5, 0.5]]
 
 
-def latent_loop(keys: Tensor, frames_per_key: int) -> Tensor:
-    """A closed curve without corners through K x D normal latents: (K * frames_per_key) x D."""
-    times = torch.arange(frames_per_key) / frames_per_key
-    spline = times[:, None] ** torch.arange(4) @ torch.tensor(_SPLINE)
-    distinct, places = keys.unique(dim=0, return_inverse=True)
-    segments = []
-    for key in range(len(keys)):
-        around = places[torch.arange(key - 1, key + 3) % len(keys)]
-        weights = torch.zeros(frames_per_key, len(distinct)).index_add_(1, around, spline)
-        # Weights of unit length keep every frame normally distributed; a plain blend shrinks, and looks washed out.
-        segments.append(F.normalize(weights, dim=1) @ distinct)
-    return torch.cat(segments)
+def latent_loop(keys: Tensor, frames_per_key: int, frames: Tensor | None = None, normal: bool = True) -> Tensor:
+    """Points on a closed curve without corners through the keys: all K * frames_per_key, or those in `frames`.
+
+    `normal` says that the keys were drawn from the normal distribution, and that every point should look so too.
+    """
+    frames = torch.arange(len(keys) * frames_per_key) if frames is None else frames
+    times = (frames % frames_per_key / frames_per_key)[:, None]
+    weights = times ** torch.arange(4) @ torch.tensor(_SPLINE)
+    around = keys.flatten(1)[(frames[:, None] // frames_per_key + torch.arange(-1, 3)) % len(keys)]
+    if normal:  # A plain blend shrinks, and looks washed out. The weights of equal keys add up before they square.
+        equal = (around[:, :, None] == around[:, None]).all(dim=3).float()
+        weights = weights / torch.einsum("fi,fij,fj->f", weights, equal, weights).sqrt()[:, None]
+    return torch.einsum("fi,fid->fd", weights, around).unflatten(1, keys.shape[1:])
 
 
 def write_animation(
@@ -42,23 +44,38 @@ def write_animation(
     truncation: float = 1.0,
     frames_per_seed: int = 30,
     fps: int = 25,
+    latent_files: Sequence[Path] = (),
+    scale: int = 1,
 ) -> int:
-    """Returns the number of frames. All are of one class: the one named, or the first seed's."""
+    """Returns the number of frames. The files come first. Seeds are of the class named, or else of the first stop's."""
     require_images(model, "An animation")
-    if len(set(seeds)) < 2:
-        raise UserError("An animation needs at least two different seeds, such as --seeds 1,2,3.")
-    if frames_per_seed < 1:
-        raise UserError(f"--frames is {frames_per_seed}. Give at least 1.")
-    if not 1 <= fps <= _MOST_FPS:
-        raise UserError(f"--fps is {fps}. Give 1 to {_MOST_FPS}.")
-    label = label_of(model, seeds[0], model.description.find_class(class_name))
-    latents = latent_loop(torch.cat([latent_of(model, seed) for seed in seeds]), frames_per_seed)
-    frames = []
-    with output_file(out, _FORMATS) as file, console.progress("Drawing frames", len(latents)) as task:
-        for z in latents.split(1):
-            picture = to_uint8(generate(model, z, label, truncation, noise_seed=seeds[0])[0])
-            frames.append(Image.fromarray(picture.permute(1, 2, 0).squeeze(2).numpy()))
-            task.advance()
-        timing = {"duration": round(1000 / fps), "loop": 0}
-        frames[0].save(file, _FORMATS[out.suffix], save_all=True, append_images=frames[1:], lossless=True, **timing)
-    return len(frames)
+    for option, value in {"--frames": frames_per_seed, "--scale": scale}.items():
+        if value < 1:
+            raise UserError(f"{option} is {value}. Give at least 1.")
+    chosen = model.description.find_class(class_name)
+    stops = read_latents(model, latent_files, chosen)
+    if len(stops) + len(set(seeds)) < 2:
+        raise UserError("An animation needs at least two different seeds or latents, such as --seeds 1,2,3.")
+    label = stops[0].label if stops else label_of(model, seeds[0], chosen)
+    height, width = (scale * side for side in model.description.item_shape[1:])
+    video = Video(out, (len(stops) + len(seeds)) * frames_per_seed, fps, height, width)
+    stops += [seeded(model, seed, label) for seed in seeds]
+    if any(stop.is_style for stop in stops):
+        stops, truncation = [to_styles(model, stop, truncation) for stop in stops], 1.0
+    elif len({stop.label for stop in stops}) > 1:
+        console.warn("The latents are of several classes, so the picture jumps between them. --class keeps to one.")
+    with console.progress("Drawing frames", video.frames) as task:
+        video.write(_frames(model, stops, frames_per_seed, truncation, not latent_files, task))
+    return video.frames
+
+
+def _frames(
+    model: Model, stops: list[Latent], frames_per_stop: int, truncation: float, normal: bool, task: console.Task
+) -> Iterator[Image.Image]:
+    keys = torch.cat([stop.code for stop in stops])
+    for frame in range(len(stops) * frames_per_stop):
+        code = latent_loop(keys, frames_per_stop, torch.tensor([frame]), normal)
+        nearest = stops[round(frame / frames_per_stop) % len(stops)]
+        # One noise for all frames, or they would flicker.
+        yield to_picture(draw(model, replace(stops[0], code=code, label=nearest.label), truncation)[0])
+        task.advance()

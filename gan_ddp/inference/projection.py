@@ -4,23 +4,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gan_ddp import console
 from gan_ddp.contracts import call, has_style_space
-from gan_ddp.data import read_image, to_float, to_uint8
+from gan_ddp.data import read_image, to_float
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
+from gan_ddp.inference.latents import LATENT_FILE, encode_latent
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.sampling import require_images
+from gan_ddp.inference.sheets import to_picture
 from gan_ddp.models.perceptual import Perceptual, choose_backbone
-from gan_ddp.runs.pictures import save_png
 from gan_ddp.stored.loading import Model
 
 _CANDIDATES, _STARTS, _BATCH_SIZE = 256, 4, 16
+_MOST_STEPS = 1_000_000
 _LEARNING_RATE = 0.1
 _PRIOR_WEIGHT = 0.2
 _PERCEPTUAL_WEIGHT = 1.0
@@ -29,7 +30,7 @@ _PERCEPTUAL_WEIGHT = 1.0
 @dataclass(frozen=True)
 class Projection:
     image: Tensor
-    inputs: dict[str, Tensor]  # Batches of one: `z` or StyleGAN2's `w`, and `labels` if there are classes.
+    inputs: dict[str, Tensor]  # Batches of one: `z` or StyleGAN's `w`, and `labels` if there are classes.
     error: float  # Root mean square, in pixel levels of 0 to 255.
 
 
@@ -122,21 +123,22 @@ def write_projection(
 ) -> Projection:
     """Write `target.png`, `projected.png` and `latent.safetensors`. `perceptual` is a backbone, or "none"."""
     require_images(model, "Projection")
-    if steps < 1:
-        raise UserError(f"--steps is {steps}. Give at least 1.")
+    if not 1 <= steps <= _MOST_STEPS:
+        raise UserError(f"--steps is {steps}. Give at least 1, and at most {_MOST_STEPS:,}.")
     if not 0 <= seed < 2**32:
         raise UserError(f"--seed is {seed}. Give 0 to {2**32 - 1}.")
     description = model.description
     label = description.find_class(class_name)
-    target = read_image(photo, description.resolution, description.item_shape[0], description.fit)
+    target = to_float(read_image(photo, description.resolution, description.item_shape[0], description.fit))
     if any(photo.resolve() == (out / name).resolve() for name in ("target.png", "projected.png")):
         raise UserError(f"The results would overwrite {photo}. Choose another --out.")
-    with output_folder(out):
+    with output_folder(out) as folder:
         distance = _perceptual_distance(perceptual, perceptual_weights, model.device)
-        save_png(target, out / "target.png")
-        projection = project(model, to_float(target), label, steps, seed, distance)
-        save_png(to_uint8(projection.image), out / "projected.png")
-        (out / "latent.safetensors").write_bytes(safetensors.torch.save(projection.inputs))
+        projection = project(model, target, label, steps, seed, distance)
+        folder.save_png(to_picture(target), "target.png")
+        folder.save_png(to_picture(projection.image), "projected.png")
+        with folder.file(LATENT_FILE) as file:
+            file.write(encode_latent(projection.inputs, seed))
     return projection
 
 

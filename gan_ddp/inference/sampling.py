@@ -1,7 +1,9 @@
-"""Samples by seed."""
+"""Samples by seed, or from stored latents."""
 
 import math
 import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,34 +12,35 @@ from torch import Tensor
 
 from gan_ddp import console
 from gan_ddp.contracts import Truncatable, call
-from gan_ddp.data import to_uint8
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
-from gan_ddp.inference.output import output_folder
-from gan_ddp.runs.pictures import make_grid, save_png
+from gan_ddp.inference.latents import Latent, labels_for, read_latents
+from gan_ddp.inference.output import OutputFolder, output_folder
+from gan_ddp.inference.sheets import Sheet, require_room, to_picture
+from gan_ddp.inference.styles import synthesize, to_styles
 from gan_ddp.stored.loading import Model
 
 _LARGEST_SEED = 2**32 - 1  # PyTorch's CPU generator ignores the higher bits.
-_MOST_SEEDS, _MOST_IN_GRID = 10_000_000, 4096
+MOST_SEEDS, MOST_IN_GRID = 10_000_000, 4096
 
 
-def parse_seeds(text: str) -> list[int]:
+def parse_seeds(text: str, most: int = MOST_SEEDS, noun: str = "seed") -> list[int]:
     """`0-3,7` is 0, 1, 2, 3 and 7."""
-    seeds: list[int] = []
+    ranges = []
     for part in text.split(","):
         if not (match := re.fullmatch(r"(\d{1,20})(?:-(\d{1,20}))?", part.strip())):
             raise UserError(
-                f"Cannot read the seeds '{text}'. Write whole numbers and ranges, such as 0-63 or 1,5,10-12."
+                f"Cannot read the {noun}s '{text}'. Write whole numbers and ranges, such as 0-63 or 1,5,10-12."
             )
         first, last = int(match[1]), int(match[2] or match[1])
         if first > last:
-            raise UserError(f"The seed range {part} runs backwards. Write {last}-{first}.")
+            raise UserError(f"The {noun} range {part} runs backwards. Write {last}-{first}.")
         if last > _LARGEST_SEED:
-            raise UserError(f"The seed {last} is too large. Use seeds up to {_LARGEST_SEED}.")
-        if len(seeds) + last - first >= _MOST_SEEDS:
-            raise UserError(f"'{text}' is more than {_MOST_SEEDS:,} seeds. Ask for fewer at a time.")
-        seeds += range(first, last + 1)
-    return seeds
+            raise UserError(f"The {noun} {last} is too large. Use {noun}s up to {_LARGEST_SEED}.")
+        ranges.append(range(first, last + 1))
+    if (count := sum(map(len, ranges))) > most:
+        raise UserError(f"That is {count:,} {noun}s, and the limit here is {most:,}. Ask for fewer at a time.")
+    return list(chain(*ranges))
 
 
 def latent_of(model: Model, seed: int) -> Tensor:
@@ -52,17 +55,25 @@ def label_of(model: Model, seed: int, chosen: int | None) -> int | None:
     return seed % classes if chosen is None and classes else chosen
 
 
+def seeded(model: Model, seed: int, chosen: int | None) -> Latent:
+    return Latent(f"seed-{seed:06d}", latent_of(model, seed), label_of(model, seed, chosen), noise_seed=seed)
+
+
 @torch.no_grad()
 def generate(model: Model, z: Tensor, label: int | None, truncation: float = 1.0, noise_seed: int = 0) -> Tensor:
     """Run the generator on latents of one class. `noise_seed` fixes whatever it draws by itself."""
-    if not math.isfinite(truncation):
-        raise UserError(f"--truncation is {truncation}. Give a number, usually between 0.5 and 1.")
-    generator, z = model.generator, z.to(model.device)
-    labels = None if label is None else torch.full((len(z),), label, device=model.device)
+    generator, z, labels = model.generator, z.to(model.device), labels_for(model, label, len(z))
     with private_randomness(noise_seed, model.device):
         if truncation != 1 and isinstance(generator, Truncatable) and callable(generator.truncated):
             return generator.truncated(z, labels, truncation).cpu()
         return call(generator, z * truncation, labels).cpu()
+
+
+def draw(model: Model, latent: Latent, truncation: float = 1.0) -> Tensor:
+    """A batch of one: kernels round differently at other batch sizes, and a latent must give one image."""
+    if latent.is_style:
+        return synthesize(model, to_styles(model, latent, truncation))
+    return generate(model, latent.code, latent.label, truncation, latent.noise_seed)
 
 
 def write_samples(
@@ -72,27 +83,45 @@ def write_samples(
     class_name: str | None = None,
     truncation: float = 1.0,
     grid: bool = False,
-) -> None:
-    """Write `seed-000000.png` and so on, or `samples.npy` for data that is not images."""
-    chosen, is_images = model.description.find_class(class_name), model.description.is_images
+    latent_files: Sequence[Path] = (),
+) -> int:
+    """Write `seed-000000.png` and so on, or `samples.npy` for data that is not images. Returns their number."""
+    chosen = model.description.find_class(class_name)
+    stored = read_latents(model, latent_files, chosen)
+    count = len(stored) + len(seeds)
     if grid:
         require_images(model, "--grid")
-        if len(seeds) > _MOST_IN_GRID:
-            raise UserError(f"A grid holds up to {_MOST_IN_GRID} images, not {len(seeds)}. Leave out --grid or seeds.")
-    kept = []
-    with output_folder(out), console.progress("Sampling", len(seeds)) as task:
-        for seed in seeds:
-            # One at a time: kernels round differently at other batch sizes, and a seed must give one image.
-            sample = generate(model, latent_of(model, seed), label_of(model, seed, chosen), truncation, seed)
-            if is_images:
-                save_png(to_uint8(sample[0]), out / f"seed-{seed:06d}.png")
-            if grid or not is_images:
-                kept.append(sample)
+        if count > MOST_IN_GRID:
+            raise UserError(f"A grid holds up to {MOST_IN_GRID:,} images, not {count:,}. Leave out --grid or seeds.")
+        require_room(count, model.description.item_shape[1:], "Leave out --grid or seeds.")
+
+    def samples(task: console.Task) -> Iterator[tuple[str, Tensor]]:
+        for latent in chain(stored, (seeded(model, seed, chosen) for seed in seeds)):
+            yield latent.name, draw(model, latent, truncation)[0]
             task.advance()
-        if grid:
-            save_png(make_grid(torch.cat(kept), _columns(model, len(seeds), chosen)), out / "grid.png")
-        if not is_images:
-            np.save(out / "samples.npy", torch.cat(kept).numpy())
+
+    with output_folder(out) as folder, console.progress("Sampling", count) as task:
+        if model.description.is_images:
+            columns = (None if stored else _columns(model, count, chosen)) or math.ceil(math.sqrt(count))
+            channels, *size = model.description.item_shape
+            sheet = Sheet(math.ceil(count / columns), columns, size, channels) if grid else None
+            for place, (name, image) in enumerate(samples(task)):
+                folder.save_png(picture := to_picture(image), f"{name}.png")
+                if sheet:
+                    sheet.paste(picture, *divmod(place, columns))
+            if sheet:
+                folder.save_png(sheet.picture, "grid.png")
+        else:
+            _write_array((sample.numpy() for _, sample in samples(task)), count, folder)
+    return count
+
+
+def _write_array(rows: Iterator[np.ndarray], count: int, folder: OutputFolder) -> None:
+    first = next(rows)
+    header = {"descr": first.dtype.str, "fortran_order": False, "shape": (count, *first.shape)}
+    with folder.file("samples.npy") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(row.tobytes() for row in chain([first], rows))
 
 
 def _columns(model: Model, count: int, chosen: int | None) -> int | None:

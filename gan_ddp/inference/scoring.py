@@ -11,7 +11,12 @@ from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import EvalConfig, Resolution, TaskConfig, spelled
 from gan_ddp.data import TrainingSet, open_data
+from gan_ddp.data.cache.entries import cache_folder
+from gan_ddp.data.decoding import UnusableImage, as_image
+from gan_ddp.data.formats.containers import is_litter
 from gan_ddp.data.loading import data_config
+from gan_ddp.data.origins import locate
+from gan_ddp.data.user_data import is_user_data
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
@@ -21,6 +26,7 @@ from gan_ddp.stored.loading import Model, load_model, names_a_model
 from gan_ddp.tasks import TASKS, build_task
 
 _LARGEST_GUESS = 1024
+_MOST_GENERATED = 1_000_000  # Each is compared with every other.
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group,
         raise UserError(f"The ranks found different checkpoints in {subject}, of steps {sorted(steps)}. Name one file.")
     if not model.from_noise:
         return _score_task(model, real, config, group, trust_code)
+    if config.samples > _MOST_GENERATED:
+        raise UserError(f"--samples is {config.samples:,}, and the limit is {_MOST_GENERATED:,}. FID takes 50,000.")
     if real.resolution not in (None, description.resolution):
         raise UserError(
             f"{subject} is measured at its own resolution, {spelled(description.resolution)}. Leave out --resolution."
@@ -126,7 +134,7 @@ def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, 
 
 
 def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group) -> Report:
-    resolution = real.resolution or group.on_leader(lambda: _stored_resolution(subject))
+    resolution = real.resolution or group.on_leader(lambda: _stored_resolution(subject, real))
     data = real.open(group, resolution=resolution)
     channels = data.item_shape[0] if data.is_images else None
     images = open_data(data_config(source=subject, resolution=resolution, channels=channels), group)
@@ -145,15 +153,37 @@ def _require_alike(subject: str, samples: Description | TrainingSet, source: str
         raise UserError(f"{subject} gives {made}, and {source} {real}. Give --data of the same kind.")
 
 
-def _stored_resolution(subject: str) -> int:
-    """The side of the first image in a folder of samples, unless it is a camera's and would fill the cache."""
+def _stored_resolution(subject: str, real: RealData) -> Resolution:
+    """The size of the subject's first image, unless it is a camera's and would fill the cache."""
     path = Path(subject).expanduser()
     if not path.exists() and ":" not in subject:
         raise UserError(f"There is no model or folder of images at '{subject}'. Check the path.")
-    for file in sorted(path.rglob("*")):
-        if file.name != "grid.png":
+    size = _first_file_size(path)
+    if size is None and (size := _first_size(subject, {})):
+        other = _first_size(real.source, real.args) or size
+        if other != size:
+            raise UserError(
+                f"'{subject}' has images of {size[0]}x{size[1]}, and '{real.source}' of {other[0]}x{other[1]}. "
+                "Pass --resolution."
+            )
+    if size is None or min(size) > _LARGEST_GUESS:
+        raise UserError(f"Cannot tell at what size to measure '{subject}'. Pass --resolution.")
+    return size
+
+
+def _first_file_size(folder: Path) -> tuple[int, int] | None:
+    """Samples are measured whole. Photos come in all shapes, and are cropped square."""
+    for file in sorted(folder.rglob("*")):
+        if file.name != "grid.png" and not any(map(is_litter, file.relative_to(folder).parts)):
             with suppress(OSError), Image.open(file) as image:
-                if min(image.size) <= _LARGEST_GUESS:
-                    return min(image.size)
-                break
-    raise UserError(f"Cannot tell at what size to measure '{subject}'. Pass --resolution.")
+                return image.size[::-1] if file.match("seed-*.png") else (min(image.size), min(image.size))
+    return None
+
+
+def _first_size(source: str, args: dict[str, Any]) -> tuple[int, int] | None:
+    """The height and width in an array, archive, table or prepared folder."""
+    if not is_user_data(source):
+        images = locate(source, args, cache_folder(data_config(source=source))).open()
+        with suppress(UnusableImage):
+            return as_image(images.read(0)).size[::-1] if len(images) else None
+    return None

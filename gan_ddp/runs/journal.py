@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from textwrap import indent
 from typing import Any, Self
@@ -75,6 +76,17 @@ class Journal:
                     break
                 kept += len(line)
         os.truncate(self._metrics, kept)
+
+
+def read_evaluation(run_dir: Path, step: int) -> tuple[dict[str, float], dict[str, Any]] | None:
+    """The scores that a run recorded at a step, and their protocol."""
+    with suppress(OSError), (run_dir / "metrics.jsonl").open("rb") as lines:
+        for line in lines:
+            if b'"eval/protocol"' in line and _step_of(line) == step:
+                found = {name[5:]: value for name, value in json.loads(line).items() if name.startswith("eval/")}
+                protocol = found.pop("protocol")
+                return {name: math.nan if value is None else value for name, value in found.items()}, protocol
+    return None
 
 
 def _step_of(line: bytes) -> float:

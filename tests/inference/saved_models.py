@@ -65,6 +65,10 @@ def command(*words):
     return main([str(word) for word in words])
 
 
+def latent(generator, seed):
+    return torch.randn(1, generator.latent_dim, generator=torch.Generator().manual_seed(seed))
+
+
 def read_png(path):
     with Image.open(path) as image:
         return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)

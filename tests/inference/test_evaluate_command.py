@@ -3,8 +3,10 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from saved_models import PETS, command, save_run
 
 from gan_ddp.runs.checkpoint_file import read_checkpoint, write_checkpoint
@@ -60,6 +62,28 @@ def test_a_folder_is_measured_at_its_own_size_with_each_image_once(evaluate):
     assert (itself["precision"], itself["recall"], itself["sliced_wasserstein"]) == (1, 1, 0)
 
 
+def test_stacks_of_images_are_measured_at_the_size_that_both_state(evaluate, tmp_path, capsys):
+    def noise(*shape):
+        return np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
+
+    np.save(tmp_path / "a.npy", noise(20, 12, 20, 3))
+    np.savez(tmp_path / "b.npz", mine=noise(30, 3, 12, 20), other=noise(30, 3, 16, 16))
+    words = f"{tmp_path}/a.npy --data {tmp_path}/b.npz --arg image_key="
+    assert evaluate(f"{words}mine")["item_shape"] == [3, 12, 20]
+    (tmp_path / "samples").mkdir()
+    for seed in range(2):
+        Image.fromarray(noise(12, 20, 3) + seed).save(tmp_path / f"samples/seed-{seed:06d}.png")
+    assert evaluate(f"{tmp_path}/samples --data real")["item_shape"] == [3, 12, 20]
+    assert command("evaluate", *f"{words}other".split()) == 2
+    assert "of 12x20, and" in capsys.readouterr().err
+
+
+def test_counts_that_are_only_upper_bounds_may_be_of_any_size(evaluate):
+    huge = 10**30
+    result = evaluate(f"fake --data real --samples {huge} --real-samples {huge} --batch-size {huge}")
+    assert (result["generated_samples"], result["real_samples"]) == (90, 120)
+
+
 def test_the_plain_report_names_every_metric(evaluate, capsys):
     assert command("evaluate", "fake", "--data", "real") == 0
     assert {line.split()[0] for line in capsys.readouterr().out.splitlines() if "is better" in line} == METRICS
@@ -92,6 +116,7 @@ def test_two_ranks_print_one_object_equal_to_one_processes(evaluate):
         ("nowhere.pt --data real", "no model at 'nowhere.pt'"),
         ("run --data nowhere", "nowhere"),
         ("run --data real --samples 1", "from 2 up"),
+        ("run --data real --samples 1000000000000", "limit is 1,000,000"),
         ("run --data real --resolution 64", "its own resolution, 16"),
         ("run --data real --features pixel", "Did you mean 'pixels'"),
         ("run --data saved_models:point_data", "of the same kind"),

@@ -1,21 +1,18 @@
-"""`sample`, `interpolate` and `project`, through the command line."""
+"""`sample`, `interpolate`, `mix` and `project`, through the command line."""
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from PIL import Image, ImageSequence
-from saved_models import PETS, command, levels, read_png, save_run
+from saved_models import PETS, command, latent, levels, read_png, save_run
 
 from gan_ddp.data import to_float
 from gan_ddp.inference.interpolation import latent_loop
 from gan_ddp.inference.sampling import parse_seeds
 from gan_ddp.models.perceptual import Perceptual
+from gan_ddp.runs.checkpoint_file import read_checkpoint, write_checkpoint
 from gan_ddp.runs.pictures import save_png
-
-
-def latent(generator, seed):
-    return torch.randn(1, generator.latent_dim, generator=torch.Generator().manual_seed(seed))
 
 
 def test_seeds_are_numbers_and_inclusive_ranges():
@@ -133,6 +130,75 @@ def test_projection_lowers_the_perceptual_distance_and_works_offline(tmp_path, m
     assert "by pixels alone" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("name", "code"), [("dcgan", "z"), ("stylegan2", "w")])
+def test_a_projected_latent_is_sampled_as_it_was_found(name, code, tmp_path, capsys):
+    save_run(tmp_path, name, PETS)
+    for folder, pet in [("a/found", "dog"), ("b/found", "fox")]:
+        Image.effect_mandelbrot((16, 16), (-2, -1, 1, 1), 9).save(tmp_path / "photo.png")
+        options = "--steps", 2, "--perceptual", "none", "--class", pet, "--out", tmp_path / folder
+        assert command("project", tmp_path, tmp_path / "photo.png", *options) == 0
+    first, second = tmp_path / "a/found", tmp_path / "b/found/latent.safetensors"
+    for spelling in ([first, second], [f"{first},{second}"], [first, "--latents", second]):
+        assert command("sample", tmp_path, "--latents", *spelling, "--out", tmp_path / "out") == 0
+        one, other = sorted((tmp_path / "out").iterdir())
+        assert (one.name, other.name) == ("latent-found.png", "latent-found~2.png")
+        assert torch.equal(read_png(one), read_png(first / "projected.png"))
+        assert torch.equal(read_png(other), read_png(second.parent / "projected.png"))
+    status = command("sample", tmp_path, "--latents", first, "--class", "cat", "--out", tmp_path / "cat")
+    if code == "w":
+        assert status == 2 and "hold another class" in capsys.readouterr().err
+    else:
+        assert not torch.equal(read_png(tmp_path / "cat/latent-found.png"), read_png(one))
+
+
+def test_each_row_of_a_file_of_styles_is_truncated_as_its_seed_is(tmp_path):
+    generator = save_run(tmp_path, "stylegan2", PETS).generator
+    z, labels = torch.cat([latent(generator, 1), latent(generator, 2)]), torch.tensor([1, 2])
+    safetensors.torch.save_file({"w": generator.styles(z, labels), "labels": labels}, tmp_path / "mine.safetensors")
+    options = "--latents", tmp_path / "mine.safetensors", "--seeds", "1,2", "--truncation", 0.4
+    assert command("sample", tmp_path, *options, "--out", tmp_path / "out") == 0
+    images = torch.stack([read_png(file) for file in sorted((tmp_path / "out").iterdir())]).int()
+    assert len(images) == 4 and (images[:2] - images[2:]).abs().max() <= 1
+
+
+@pytest.mark.parametrize(("options", "layers"), [([], [0, 1, 2]), (["--layers", "1,4-5"], [1, 4, 5])])
+def test_a_mixed_cell_has_its_rows_styles_with_some_of_its_columns(options, layers, tmp_path):
+    generator = save_run(tmp_path, "stylegan2", PETS).generator
+    assert command("mix", tmp_path, "--rows", "1,2,3", "--columns", "4,5", "--out", tmp_path / "a.png", *options) == 0
+    cells = read_png(tmp_path / "a.png").unfold(1, 18, 18).unfold(2, 18, 18)[..., 1:-1, 1:-1].permute(1, 2, 0, 3, 4)
+    assert cells.shape[:2] == (4, 3) and not cells[0, 0].any()
+    w = {seed: generator.styles(latent(generator, seed), torch.tensor([seed % 3])) for seed in (3, 4)}
+    mixed = torch.stack([w[4 if layer in layers else 3][:, layer] for layer in range(6)], dim=1)
+    for cell, styles in [(cells[3, 0], w[3]), (cells[0, 1], w[4]), (cells[3, 1], mixed)]:
+        assert torch.equal(cell, levels(generator.synthesize(styles))[0])
+    assert len(cells.flatten(0, 1).unique(dim=0)) == 12
+
+
+def test_a_mistyped_class_among_thousands_gets_a_short_message(tmp_path, capsys):
+    save_run(tmp_path, classes=[f"Species {number}" for number in range(10_000)])
+    for word, message in [("dog", "more."), ("SPECIES 77x", "Did you mean 'Species 77'?")]:
+        assert command("sample", tmp_path, "--class", word, "--out", tmp_path) == 2
+        printed = capsys.readouterr().err
+        assert message in printed and len(printed) < 500
+
+
+@pytest.fixture(scope="module")
+def mistakes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mistakes")
+    z = latent(save_run(folder / "pets", classes=PETS).generator, 0)
+    save_run(folder / "plain")
+    save_run(folder / "styled", "stylegan2")
+    state = read_checkpoint(folder / "plain/checkpoints/step-00000010.pt")
+    write_checkpoint(folder / "big", state | {"data": state["data"] | {"item_shape": (3, 1024, 1024)}})
+    (folder / "file").write_text("text")
+    (folder / "folder.png").mkdir()
+    Image.new("RGB", (20, 20)).save(folder / "target.png")
+    files = {"weights": {"weight": z}, "short": {"z": z[:, :3]}, "styles": {"w": z}, "bare": {"z": z}}
+    for name, tensors in (files | {"eighth": {"z": z, "labels": torch.tensor([7])}, "nan": {"z": z / 0}}).items():
+        safetensors.torch.save_file(tensors, folder / f"{name}.safetensors")
+    return folder
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -146,23 +212,43 @@ def test_projection_lowers_the_perceptual_distance_and_works_offline(tmp_path, m
         ("sample plain --out out --class dog", "has no classes"),
         ("sample pets --out out --truncation nan", "--truncation is nan"),
         ("sample pets --out file/below", "Cannot write in file/below"),
-        ("interpolate pets --out a.mp4", ".gif, .webp"),
+        ("sample big --out out --seeds 0-4095 --grid", "more than 500,000,000 pixels"),
+        ("sample pets --out out --latents missing", "no latents at 'missing'"),
+        ("sample pets --out out --latents file", "not a safetensors file"),
+        ("sample pets --out out --latents weights.safetensors", "no latent named z or w"),
+        ("sample pets --out out --latents short.safetensors", "shape (1, 3)"),
+        ("sample pets --out out --latents styles.safetensors", "this model has none"),
+        ("sample pets --out out --latents bare.safetensors", "Give --class"),
+        ("sample pets --out out --latents eighth.safetensors", "this model's 3 classes"),
+        ("sample pets --out out --latents nan.safetensors", "not finite"),
+        ("mix pets --out a.png", "a style for each layer"),
+        ("mix styled --out a.png --layers 0-6", "0 (coarse) to 5"),
+        ("mix styled --out a.png --layers coarse", "Cannot read the layers"),
+        ("mix styled --out a.png --rows 0-999999", "limit here is 4,096"),
+        ("mix styled --out a.png --rows 0-99 --columns 0-99", "A grid holds"),
+        ("compare pets plain --out a.png --seeds 0-4000", "A grid holds"),
+        ("compare pets nowhere --out a.png", "no model at 'nowhere'"),
+        ("compare pets --out a.png --images target.png", "Give --seeds"),
+        ("compare pets --out folder.png", "is a folder"),
+        ("interpolate pets --out a.avi", ".mp4, .gif, .webp"),
+        ("interpolate pets --out a.mp4 --frames 1000000000000", "limit is 1,000,000"),
+        ("interpolate pets --out a.mp4 --seeds 0-9999999", "Ask for fewer"),
+        ("interpolate pets --out a.mp4 --scale 1000", "Lower --scale"),
+        ("interpolate pets --out a.mp4 --fps 1000", "1 to 240"),
+        ("interpolate pets --out a.gif --scale 64 --frames 1000", "write an .mp4"),
         ("interpolate pets --out a.gif --seeds 1,1", "two different seeds"),
         ("interpolate pets --out a.gif --frames 0", "at least 1"),
         ("interpolate pets --out a.gif --fps 0", "1 to 50"),
         ("project pets missing.png --out out", "Cannot read 'missing.png'"),
         ("project pets file --out out", "Cannot use 'file'"),
         ("project pets file --out out --steps 0", "at least 1"),
+        ("project pets file --out out --steps 99999999999", "at most 1,000,000"),
         ("project pets target.png --out .", "would overwrite"),
         ("project pets target.png --out out --perceptual resnet", "Did you mean 'resnet18'"),
     ],
 )
-def test_a_mistake_gets_one_message(words, message, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    save_run(tmp_path / "pets", classes=PETS)
-    save_run(tmp_path / "plain")
-    (tmp_path / "file").write_text("text")
-    Image.new("RGB", (20, 20)).save("target.png")
+def test_a_mistake_gets_one_message(words, message, mistakes, monkeypatch, capsys):
+    monkeypatch.chdir(mistakes)
     assert command(*words.split()) == 2
     printed = capsys.readouterr()
     assert message in printed.err

@@ -1,0 +1,100 @@
+"""What an image is made from, and the file in which `project` stores that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from gan_ddp.contracts import has_style_space
+from gan_ddp.errors import UserError
+from gan_ddp.stored.loading import Model
+
+LATENT_FILE = "latent.safetensors"
+_NOISE_SEED_KEY = "gan_ddp.noise_seed"
+
+
+@dataclass(frozen=True)
+class Latent:
+    name: str  # The stem of its image's file.
+    code: Tensor  # A batch of one: z, or with `is_style` w.
+    label: int | None
+    noise_seed: int  # Fixes whatever the generator draws by itself.
+    is_style: bool = False
+
+
+def labels_for(model: Model, label: int | None, count: int = 1) -> Tensor | None:
+    return None if label is None else torch.full((count,), label, device=model.device)
+
+
+def encode_latent(inputs: dict[str, Tensor], noise_seed: int) -> bytes:
+    return safetensors.torch.save(inputs, {_NOISE_SEED_KEY: str(noise_seed)})
+
+
+def read_latents(model: Model, paths: Sequence[Path], chosen: int | None) -> list[Latent]:
+    """Each row of each file, or of the one in a folder from `project`. A `chosen` class replaces the stored ones."""
+    latents: dict[str, Latent] = {}
+    for given in paths:
+        path = given / LATENT_FILE if given.is_dir() else given
+        tensors, noise_seed = _read(path)
+        codes, is_style = _codes(model, tensors, path)
+        stem = f"latent-{path.resolve().parent.name if path.name == LATENT_FILE else path.stem}"
+        labels = _labels(model, tensors.get("labels"), len(codes), is_style, chosen, path)
+        for row, label in enumerate(labels):
+            name = stem if len(codes) == 1 else f"{stem}-{row:06d}"
+            if name.casefold() in latents:  # Some file systems ignore case.
+                name += f"~{len(latents) + 1}"
+            latents[name.casefold()] = Latent(name, codes[row, None], label, noise_seed, is_style)
+    return list(latents.values())
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], int]:
+    mend = f"Give a folder that `gan-ddp project` wrote, or the {LATENT_FILE} in it."
+    if not path.exists():
+        raise UserError(f"There are no latents at '{path}'. {mend}")
+    try:
+        with safe_open(path, framework="pt") as file:
+            tensors = {name: file.get_tensor(name) for name in {"z", "w", "labels"}.intersection(file.keys())}
+            noise_seed = int((file.metadata() or {}).get(_NOISE_SEED_KEY, 0)) % 2**32
+    except (SafetensorError, OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged or is not a safetensors file ({error}). {mend}") from error
+    if not tensors.keys() & {"z", "w"}:
+        raise UserError(f"{path} holds no latent named z or w. {mend}")
+    return tensors, noise_seed
+
+
+def _codes(model: Model, tensors: dict[str, Tensor], path: Path) -> tuple[Tensor, bool]:
+    generator: Any = model.generator
+    is_style = "w" in tensors
+    codes, wanted = tensors["w" if is_style else "z"].float(), torch.zeros(1, model.latent_dim, device=model.device)
+    mend = "Use the model that it was projected with, or project the photo again."
+    if is_style and not has_style_space(generator):
+        raise UserError(f"{path} holds styles, and this model has none. {mend}")
+    if is_style:
+        wanted = generator.styles(wanted, labels_for(model, 0 if model.description.class_names else None))
+    if codes.shape[1:] != wanted.shape[1:] or not len(codes):
+        shape = " x ".join(map(str, ["N", *wanted.shape[1:]]))
+        raise UserError(f"The latent in {path} has the shape {tuple(codes.shape)}, and this model's {shape}. {mend}")
+    if not codes.isfinite().all():
+        raise UserError(f"The latent in {path} has values that are not finite. Project the photo again.")
+    return codes, is_style
+
+
+def _labels(
+    model: Model, stored: Tensor | None, count: int, is_style: bool, chosen: int | None, path: Path
+) -> Sequence[int | None]:
+    classes = len(model.description.class_names)
+    if not classes or (chosen is not None and (stored is None or not is_style)):
+        return [chosen] * count
+    if stored is None:
+        raise UserError(f"{path} holds no labels, and this model has classes. Give --class.")
+    labels = stored.flatten().tolist()
+    if len(labels) != count or not all(label in range(classes) for label in labels):
+        raise UserError(f"The labels in {path} are not one of this model's {classes:,} classes for each latent.")
+    if chosen is not None and set(labels) != {chosen}:
+        raise UserError(f"The styles in {path} hold another class. Leave out --class, or give it to `gan-ddp project`.")
+    return [int(label) for label in labels]

@@ -1,0 +1,48 @@
+"""Pictures made of many images."""
+
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+from torch import Tensor
+
+from gan_ddp.data import to_uint8
+from gan_ddp.errors import UserError
+
+MOST_PIXELS = 500_000_000  # Held in memory at once, at up to four bytes each.
+_SMALLEST_TEXT, _MARGIN = 12, 6
+
+
+def to_picture(image: Tensor) -> Image.Image:
+    """From C x H x W in [-1, 1]."""
+    return Image.fromarray(to_uint8(image).cpu().permute(1, 2, 0).squeeze(2).numpy())
+
+
+def require_room(count: int, size: Sequence[int], mend: str) -> None:
+    """Refuse to hold `count` images of a height and width."""
+    height, width = size
+    if count * height * width > MOST_PIXELS:
+        raise UserError(f"{count:,} images of {height}x{width} are more than {MOST_PIXELS:,} pixels. {mend}")
+
+
+class Sheet:
+    """Cells of one height and width, each in a black frame of one pixel, as in a run's sample grids."""
+
+    def __init__(self, rows: int, columns: int, size: Sequence[int], channels: int) -> None:
+        self._height, self._width = size
+        mode = ("L", "LA", "RGB", "RGBA")[channels - 1]
+        self.picture = Image.new(mode, (columns * (self._width + 2), rows * (self._height + 2)))
+
+    def paste(self, picture: Image.Image, row: int, column: int) -> None:
+        fitted = ImageOps.contain(picture, (self._width, self._height), Image.Resampling.NEAREST)
+        self.picture.paste(fitted, (column * (self._width + 2) + 1, row * (self._height + 2) + 1))
+
+    def with_captions(self, captions: list[str]) -> Image.Image:
+        """The picture, with a text to the left of each row."""
+        font = ImageFont.load_default(max(_SMALLEST_TEXT, self._height // 12))
+        measure = ImageDraw.Draw(self.picture).textbbox
+        left = max(int(measure((0, 0), caption, font)[2]) for caption in captions) + 2 * _MARGIN
+        whole = ImageOps.expand(self.picture, (left, 0, 0, 0))
+        for row, caption in enumerate(captions):
+            middle = (_MARGIN, (row + 0.5) * (self._height + 2))
+            ImageDraw.Draw(whole).text(middle, caption, "white", font, anchor="lm", spacing=1)
+        return whole
