@@ -1,5 +1,6 @@
 """The exported `.safetensors`: a generator's state dict, with its description in the file's metadata."""
 
+import json
 from pathlib import Path
 
 import safetensors.torch
@@ -21,7 +22,9 @@ def encode_export(description: Description, state: dict[str, Tensor], half: bool
     if half:
         tensors = {name: tensor.half() if _worth_halving(tensor) else tensor for name, tensor in tensors.items()}
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), DESCRIPTION_KEY: description.model_dump_json()}
-    return safetensors.torch.save(tensors, metadata)
+    # safetensors writes the two entries in either order, and one model should give one file.
+    entries = [f'"{key}":{json.dumps(text, ensure_ascii=False)}'.encode() for key, text in metadata.items()]
+    return safetensors.torch.save(tensors, metadata).replace(b",".join(entries[::-1]), b",".join(entries), 1)
 
 
 def _worth_halving(tensor: Tensor) -> bool:
