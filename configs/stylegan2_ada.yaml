@@ -1,6 +1,7 @@
-# StyleGAN2-ADA (Karras et al., arXiv:2006.06676): the CIFAR-10 configuration, 100 million images long.
-# Departures, so that it suits any data: style mixing and path length are on, as in the paper's other configurations,
-# and R1's gamma follows from the resolution and the batch. For the paper's CIFAR-10 settings, add
+# StyleGAN2-ADA (Karras et al., arXiv:2006.06676): the CIFAR-10 configuration, 100 million images long, and below it
+# those for 256, 512 and 1024 pixels, 25 million long.
+# Departures, so that it suits any data: style mixing and path length are on at every size, the average ramps up at
+# every size, and below 256 R1's gamma follows from the resolution and the batch. For the paper's CIFAR-10 settings, add
 #   model.args.style_mixing=0 loss.regularizers.path_length=null loss.regularizers.r1.gamma=0.01
 model:
   name: stylegan2
@@ -20,3 +21,24 @@ train:
   steps: 1562500
   batch_size: 64
   reuse_fakes: true # The paper draws fresh latents for G's update.
+
+from_size:
+  64:
+    model.args.deviation_group: 8
+    ema.half_life_images: 20000
+    train.steps: 390625
+  256:
+    model.args.mapping_layers: 8
+    loss.regularizers.r1.gamma: 1
+  512:
+    model.args.taper_from: 64
+    loss.regularizers.r1.gamma: 0.5
+  1024:
+    model.args.deviation_group: 4
+    loss.regularizers.r1.gamma: 2
+    optim: {generator: {lr: 2.0e-3}, discriminator: {lr: 2.0e-3}}
+    ema.half_life_images: 10000
+    train: {steps: 781250, batch_size: 32}
+fine_tuning:
+  augment.ramp_images: 100000
+  ema.rampup: null

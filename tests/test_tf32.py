@@ -27,7 +27,7 @@ def readings():
         except RuntimeError:
             return "mixed"
 
-    older = lambda: backends.cuda.matmul.allow_tf32, lambda: backends.cudnn.allow_tf32  # noqa: E731
+    older = lambda: backends.cuda.matmul.allow_tf32, lambda: backends.cudnn.allow_tf32
     return [*map(read, [*older, torch.get_float32_matmul_precision]), *(each.fp32_precision for each in CUDA + CPU)]
 
 

@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
+from gan_ddp.config.loading import load_config
 from gan_ddp.config.schema import Resolution, read_resolution
 from gan_ddp.errors import UserError
 
@@ -65,13 +64,6 @@ def parse_resolution(text: str) -> Resolution:
 
 def parse_arguments(pairs: list[str]) -> dict[str, Any]:
     """`key=value` pairs, typed as on the training command line so that both find the same cache entry."""
-    arguments = OmegaConf.create()
-    for pair in pairs:
-        problem = UserError(f"Cannot read --arg '{pair}'. Write KEY=VALUE, as in --arg split=test.")
-        if "=" not in pair:
-            raise problem
-        try:
-            arguments.merge_with_dotlist([pair])
-        except Exception as error:  # OmegaConf lets YAML's errors through beside its own.
-            raise problem from error
-    return OmegaConf.to_container(arguments)  # type: ignore[return-value]
+    if wrong := [pair for pair in pairs if "=" not in pair]:
+        raise UserError(f"Cannot read --arg '{wrong[0]}'. Write KEY=VALUE, as in --arg split=test.")
+    return load_config(None, ["data.args={}", *(f"data.args.{pair}" for pair in pairs)]).data.args

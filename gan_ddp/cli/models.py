@@ -6,7 +6,7 @@ import inspect
 from rich.console import Console
 from rich.table import Table
 
-from gan_ddp.config.loading import list_recipes
+from gan_ddp.config.recipes import list_recipes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

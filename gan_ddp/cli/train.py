@@ -1,8 +1,10 @@
 """Train a GAN, or resume the run that the same command began."""
 
 import argparse
+from pathlib import Path
 
-from gan_ddp.config.loading import DEFAULT_RECIPE, list_recipes, load_config
+from gan_ddp.config.loading import load_config
+from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes
 from gan_ddp.config.stored import to_yaml
 
 
@@ -18,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.overrides)
     if args.print_config:
+        if config.run.init_from is not None or Path(config.run.dir).expanduser().exists():  # Or torch is not needed.
+            from gan_ddp.distributed.group import Group
+            from gan_ddp.training.settling import settle
+
+            config = settle(config, Group())
         print(to_yaml(config), end="")
         return
     from gan_ddp.training.build import Supplied

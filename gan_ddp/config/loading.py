@@ -1,61 +1,83 @@
-"""Reading a configuration: schema defaults, then a YAML file, then `key=value` overrides."""
+"""Putting a configuration together: the schema's defaults, a recipe, a user's file and `key=value` overrides."""
 
 import re
 from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
 from deepmerge import STRATEGY_END, Merger
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from gan_ddp.config.schema import Config
+from gan_ddp.config.editions import with_defaults_of_edition
+from gan_ddp.config.interpolation import resolved
+from gan_ddp.config.reading import read_file, read_override
+from gan_ddp.config.recipes import DEFAULT_RECIPE, RECIPES, list_recipes, parts_that_apply, read_recipe
+from gan_ddp.config.schema import EDITION, Config
 from gan_ddp.config.stored import flatten, hide_password
 from gan_ddp.errors import UserError, suggest
 
-DEFAULT_RECIPE = "quickstart"
-_PACKAGE = Path(__file__).parents[1]
-# The wheel carries the checkout's configs/ folder as gan_ddp/recipes/.
-_RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
-# Paths are taken as typed: YAML would read `007` as 7, and cut `my photos #2` short.
-_PATH_KEYS = {
-    "run.dir",
-    "run.init_from",
-    "data.source",
-    "data.inputs",
-    "data.cache_dir",
-    "task.weights",
-    "eval.weights",
-    "strategy.url",
-}
 _KEPT_WHEN_RENAMED = {"lr", "regularizers", "warmup_steps"}
 # Sections merge, `{}` empties one, and all else replaces. OmegaConf's merge ignores `{}` and won't change a type.
 _MERGER = Merger([(dict, [lambda _, __, old, new: STRATEGY_END if new else {}, "merge"])], ["override"], ["override"])
 
 
-def list_recipes() -> list[str]:
-    return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
-
-
 def load_config(recipe_or_file: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
-    """Resolve a recipe's name or a YAML file, and overrides such as `"train.steps=1000"`."""
+    """Resolve a recipe's name or a YAML file, and overrides such as `"train.steps=1000"`.
+
+    What follows from a stored run, or from the model in `run.init_from`, is filled in by `train`.
+    """
     path = _locate(str(recipe_or_file or DEFAULT_RECIPE))
-    values = _read(path)
-    changes = [_parse_override(text) for text in ([overrides] if isinstance(overrides, str) else overrides)]
-    for change in changes:
-        _drop_arguments_of_renamed(values, change, Config().model_dump())
-    for change in changes:
-        _MERGER.merge(values, change)
-    if isinstance(values.setdefault("run", {}), dict) and values["run"].get("dir") is None:
-        values["run"]["dir"] = _default_run_dir(path.stem, changes)
-    try:
-        return Config.model_validate(OmegaConf.to_container(OmegaConf.create(values), resolve=True))
-    except OmegaConfBaseException as error:
-        raise UserError(f"Cannot resolve '{error.full_key}': {str(error).splitlines()[0]}.") from None
-    except ValidationError as error:
-        raise UserError(_explain(error)) from None
+    is_recipe = path.resolve() == (RECIPES / f"{path.stem}.yaml").resolve()
+    file = None if is_recipe else read_file(path)
+    changes = [read_override(text) for text in ([overrides] if isinstance(overrides, str) else overrides)]
+    recipe = path.stem if is_recipe and recipe_or_file else None
+    return Request(recipe, file, changes, _default_run_dir(path.stem, changes)).resolve()
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """What a stored run or model settles. It beats the recipe, and yields to the user."""
+
+    edition: int = EDITION
+    recipe: str | None = None  # For a user who named none.
+    settings: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a user asked for."""
+
+    recipe: str | None
+    file: dict[str, Any] | None  # Of the user's own.
+    overrides: list[dict[str, Any]]
+    default_run_dir: str
+
+    def resolve(self, precedent: Precedent | None = None) -> Config:
+        precedent = precedent or Precedent()
+        # The first pass finds the edition and the size, which choose among the recipe's values for the second.
+        config = self._merged(precedent, self._merged(precedent, None))
+        config = Config.model_validate(with_defaults_of_edition(config.model_dump()))
+        config._request = self
+        return config
+
+    def sets(self, key: str) -> bool:
+        return any(key in flatten(part) for part in [self.file or {}, *self.overrides])
+
+    def _merged(self, precedent: Precedent, draft: Config | None) -> Config:
+        name = self.recipe or precedent.recipe or (DEFAULT_RECIPE if self.file is None else None)
+        recipe = read_recipe(name, draft.run.edition if draft else precedent.edition) if name else {}
+        values: dict[str, Any] = {"run": {"edition": precedent.edition, "recorded_recipe": name}}
+        for part in [*parts_that_apply(recipe, draft), *precedent.settings, *parts_that_apply(self.file or {}, draft)]:
+            _lay_over(values, [part])
+        _lay_over(values, self.overrides)
+        if isinstance(values["run"], dict) and values["run"].get("dir") is None:
+            values["run"]["dir"] = self.default_run_dir
+        try:
+            return Config.model_validate(resolved(values))
+        except ValidationError as error:
+            raise UserError(_explain(error)) from None
 
 
 def _locate(name: str) -> Path:
@@ -63,50 +85,17 @@ def _locate(name: str) -> Path:
     if path.is_file():
         return path
     if name.removesuffix(".yaml") in list_recipes():
-        return _RECIPES / f"{name.removesuffix('.yaml')}.yaml"
+        return RECIPES / f"{name.removesuffix('.yaml')}.yaml"
     if path.is_dir():
         raise UserError(f"'{name}' is a folder. --config takes a file, such as {path / 'config.yaml'}.")
     raise UserError(f"'{name}' is neither a file nor a recipe. {suggest(path.stem, list_recipes())}")
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        raw = path.read_bytes()
-        text = yaml.reader.Reader(raw).prefix(len(raw)).strip("\ufeff\0")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.reader.ReaderError as error:
-        raise UserError(f"{path} is not UTF-8 text: {error.reason}. Save it again as UTF-8.") from None
-    # Editors leave tabs at the ends of lines, and text pasted from a web page brings no-break spaces.
-    text = "\n".join(line.rstrip() for line in text.replace("\N{NO-BREAK SPACE}", " ").splitlines())
-    try:
-        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
-            raise UserError(f"{path} must hold sections, such as 'train:', with 'key: value' lines below them.")
-        values: Any = OmegaConf.to_container(OmegaConf.create(text))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
-    return {section: entries for section, entries in values.items() if entries is not None}
-
-
-def _parse_override(text: str) -> dict[str, Any]:
-    key, equals, typed = (part.strip() for part in text.partition("="))
-    if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
-        raise UserError(f"'{hide_password(text)}' is not an override. Write key=value, as in train.steps=1000.")
-    value: Any
-    if key in _PATH_KEYS and typed != "null" and not typed.startswith(("'", '"')):
-        value = typed
-    else:
-        try:
-            parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={typed}"]))
-        except (yaml.YAMLError, OmegaConfBaseException):
-            raise UserError(f"The value of '{key}' is not valid YAML. Check its brackets and quotes.") from None
-        value = parsed["value"]
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return value
+def _lay_over(values: dict[str, Any], changes: list[dict[str, Any]]) -> None:
+    for change in changes:
+        _drop_arguments_of_renamed(values, change, Config().model_dump())
+    for change in filter(None, changes):
+        _MERGER.merge(values, deepcopy(change))
 
 
 def _drop_arguments_of_renamed(values: dict[str, Any], change: dict[str, Any], defaults: dict[str, Any]) -> None:
@@ -140,7 +129,7 @@ def _explain(error: ValidationError) -> str:
         elif problem["type"] in ("model_type", "dict_type"):
             problems.append(f"'{key}' is a section, so set the keys inside it. {_suggest_key(f'{key}.name')}")
         else:
-            problems.append(f"'{key}' is {hide_password(repr(problem['input']))}: {problem['msg']}.")
+            problems.append(f"'{key}' is {hide_password(repr(problem['input']))[:200]}: {problem['msg']}.")
     return " ".join(problems)
 
 
@@ -154,8 +143,8 @@ def _suggest_key(typed: str) -> str:
 
 
 def _keys(section: type[BaseModel], prefix: str = "") -> Iterable[str]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.default, BaseModel):
-            yield from _keys(type(field.default), f"{prefix}{name}.")
+    for name, entry in section.model_fields.items():
+        if isinstance(entry.default, BaseModel):
+            yield from _keys(type(entry.default), f"{prefix}{name}.")
         else:
             yield prefix + name

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
+from gan_ddp.config.schema import validate_as_typed
 from gan_ddp.errors import UserError, suggest
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ def _validate(value: Any, hint: Any, key: str) -> Any:
     except PydanticUserError:  # Data classes and models bring their own settings.
         adapter = TypeAdapter(hint)
     try:
-        checked = adapter.validate_python(value)
+        checked = validate_as_typed(value, adapter.validate_python)
     except ValidationError as error:
         raise UserError(f"'{key}' is {value!r}: {error.errors()[0]['msg']}.") from None
     if isinstance(value, bool) and not isinstance(checked, bool):

@@ -1,10 +1,13 @@
 """Every configuration key, with its type, range and default. `docs/configuration.md` says what they mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 from pydantic_core import PydanticCustomError
+
+EDITION = 2  # Of the recipes and defaults: see editions.py.
 
 Count = Annotated[int, Field(strict=True, ge=0)]
 PositiveCount = Annotated[int, Field(strict=True, gt=0)]
@@ -45,8 +48,32 @@ def read_resolution(typed: object) -> int | tuple[int, int]:
 CheckedResolution = Annotated[int | tuple[int, int], BeforeValidator(read_resolution)]
 
 
+def validate_as_typed(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Where a number is wanted, `"64"` is one too, and `1e5` is a whole one."""
+    try:
+        return validate(value)
+    except ValidationError:
+        if isinstance(value, dict):
+            raise
+        return validate(_as_number(value))
+
+
+def _as_number(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_number(item) for item in value]
+    for kind in (int, float):
+        with suppress(ValueError):
+            value = kind(value) if isinstance(value, str) else value
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _take_numbers_as_typed(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        return validate_as_typed(value, validate)
 
 
 class Component(Section):
@@ -66,13 +93,15 @@ class RunConfig(Section):
     init_from: str | None = None
     freeze_d_layers: Count = 0
     trust_code: bool = False
+    edition: Annotated[int, Field(strict=True, ge=1, le=EDITION)] = EDITION
+    recorded_recipe: str | None = None
 
 
 class DataConfig(Section):
     source: Annotated[str, Field(min_length=1)] = "builtin:fashion"
     resolution: CheckedResolution = 32
     channels: Literal[1, 3] | None = None  # None: as the source has them.
-    conditional: bool = False
+    conditional: bool | None = False  # None: if the source has labels.
     fit: Literal["crop", "pad"] = "crop"
     flip: bool = False
     cache: bool = True
@@ -151,6 +180,7 @@ class TrainConfig(Section):
     pretrain_lr: NonNegative | None = None
     d_steps: PositiveCount = 1
     reuse_fakes: bool = True
+    fresh_reals: bool = False
     burn_in: Annotated[float, Field(gt=0, le=1)] = 1.0
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -165,6 +195,10 @@ class TrainConfig(Section):
     timeout_seconds: Positive = 300
     max_skipped_steps: PositiveCount = 20
     profile: bool = False
+
+    @property
+    def g_takes_new_reals(self) -> bool:
+        return self.fresh_reals and not self.reuse_fakes  # Reused fakes come with their reals' labels.
 
 
 class StrategyConfig(Component):
@@ -206,3 +240,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
     eval: EvalConfig = EvalConfig()
+    _request: Any = PrivateAttr(None)  # The `loading.Request` that it came from, which tells the user's values apart.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and dict(self) == dict(other)

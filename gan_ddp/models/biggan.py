@@ -21,6 +21,7 @@ _MULTIPLIERS = {
     128: [16, 16, 8, 4, 2, 1],
     256: [16, 16, 8, 8, 4, 2, 1],
 }
+_D_MULTIPLIERS_AT_64 = [1, 2, 4, 8, 16]  # At every other size, the published D mirrors G.
 
 
 def build(
@@ -31,6 +32,7 @@ def build(
     chunk_dim: PositiveCount = 20,
     embedding_dim: PositiveCount = 128,
     attention: bool = True,
+    mirrored: bool = False,
 ) -> tuple[nn.Module, nn.Module]:
     """A spectrally normalised ResNet with self-attention, a shared embedding and hierarchical latents."""
     sizes = pyramid("biggan", resolution)
@@ -42,10 +44,11 @@ def build(
 
     generator = Generator(chunk_dim, embedding_dim, widths, channels, num_classes, sizes.base)
     halvings = levels - 2 if sizes.nominal_side <= 32 else levels - 1  # Down to twice the base, or to it.
-    discriminator = Discriminator(widths[::-1], halvings, channels, num_classes, average=False)
+    d_widths = [width * each for each in _D_MULTIPLIERS_AT_64] if levels == 5 and not mirrored else widths[::-1]
+    discriminator = Discriminator(d_widths, halvings, channels, num_classes, average=False)
     if attention:
         generator.attention[attention_level - 1] = SelfAttention(widths[attention_level])
-        discriminator.blocks.insert(levels - 1 - attention_level, SelfAttention(widths[attention_level + 1]))
+        discriminator.blocks.insert(levels - 1 - attention_level, SelfAttention(d_widths[-attention_level - 2]))
 
     for layer in weighted_layers(generator) + weighted_layers(discriminator):
         nn.init.orthogonal_(layer.weight)

@@ -35,7 +35,7 @@ _TASKS = {
     "autoencoder_kl": "autoencode",
     "vqgan": "autoencode",
 }
-_IMPLIED = ("input_channels", "scale")
+IMPLIED = ("input_channels", "scale")
 
 
 def list_models(task: str | None = "generate") -> list[str]:
@@ -49,8 +49,8 @@ def task_of(name: str) -> str:
 
 def check_model(config: ModelConfig, from_noise: bool) -> None:
     """Refuse what `get_model` would refuse, before the data is read."""
-    implied = [] if from_noise else [name for name in _IMPLIED if name not in config.args]
-    args = {name: value for name, value in config.args.items() if value is not None or name not in _IMPLIED}
+    implied = [] if from_noise else [name for name in IMPLIED if name not in config.args]
+    args = {name: value for name, value in config.args.items() if value is not None or name not in IMPLIED}
     MODELS.check(config.name, args, "model.args", ("resolution", "channels", "num_classes", *implied))
     if not is_import_path(config.name) and from_noise == (config.name in _TASKS):
         raise UserError(

@@ -59,6 +59,7 @@ class AdaptiveAugmentation(Augmentation):
 
     p starts at `probability`. It moves so that the mean sign of D's real scores stays at `target`, fast enough to
     cover 0 to 1 in `ramp_images`. With `final_probability`, it follows the burn-in to that value instead.
+    The transforms of colour have `color_share` times p.
     """
 
     p: Tensor
@@ -72,18 +73,20 @@ class AdaptiveAugmentation(Augmentation):
         target: Fraction = 0.6,
         ramp_images: Positive = 500_000,
         every: PositiveCount = 4,
+        color_share: Fraction = 1.0,
     ) -> None:
         super().__init__()
         self.groups = [name for name in ada.GROUPS if name in groups]
         self.probability, self.final_probability = probability, final_probability
         self.target, self.ramp_images, self.every = target, ramp_images, every
+        self.color_share = color_share
         self.register_buffer("p", torch.tensor(float(probability)))
         self.register_buffer("tally", torch.zeros(2))  # This rank's sum of signs, and count, since the last update.
 
     def forward(self, images: Tensor, draws: Draws) -> Tensor:
         with _full_precision(images) as images:
             for name in self.groups:
-                images = ada.GROUPS[name](images, draws, self.p)
+                images = ada.GROUPS[name](images, draws, self.p * self.color_share if name == "color" else self.p)
         return images
 
     def observe(self, real_logits: Tensor) -> None:

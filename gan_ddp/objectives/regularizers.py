@@ -37,6 +37,29 @@ class RunningMean(nn.Module):
         return {}
 
 
+class DebiasedMean(RunningMean):
+    """The weights of the steps so far add up to 1, so the 0 that it starts at leaves no trace."""
+
+    mass: Tensor
+
+    def __init__(self, decay: float) -> None:
+        super().__init__(decay)
+        self.register_buffer("mass", torch.zeros(()))
+        self.register_load_state_dict_pre_hook(_allow_missing_mass)
+
+    def advance(self, group: Group, step: int, burn_in: float) -> dict[str, Tensor]:
+        total, count = group.sum_(self.pending)
+        self.mass.copy_(torch.where(count > 0, self.decay * self.mass + 1, self.mass))
+        self.value.copy_(torch.where(count > 0, self.value.lerp(total / count, 1 / self.mass), self.value))
+        self.pending.zero_()
+        return {}
+
+
+def _allow_missing_mass(mean: DebiasedMean, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Version 0.1.0 stored none."""
+    state.setdefault(f"{prefix}mass", mean.mass)
+
+
 def _squared_norms(gradient: Tensor) -> Tensor:
     return gradient.square().reshape(len(gradient), -1).sum(1)
 
@@ -143,17 +166,24 @@ class FeatureMatching(nn.Module):
 
 
 class LeCam(nn.Module):
-    """Draws each side's logits toward the other side's running mean (Tseng et al., arXiv:2104.03310)."""
+    """Draws logits back where they are beyond the other side's running mean (Tseng et al., arXiv:2104.03310).
 
-    def __init__(self, weight: NonNegative = 0.3, decay: Fraction = 0.99) -> None:
+    `plain` draws them toward it from both directions, and lets the means rise slowly from 0.
+    """
+
+    def __init__(self, weight: NonNegative = 0.3, decay: Fraction = 0.99, plain: bool = False) -> None:
         super().__init__()
-        self.weight, self.real_mean, self.fake_mean = weight, RunningMean(decay), RunningMean(decay)
+        mean = RunningMean if plain else DebiasedMean
+        self.weight, self.plain, self.real_mean, self.fake_mean = weight, plain, mean(decay), mean(decay)
 
     def forward(self, scene: Scene) -> Tensor:
         real, fake = scene.both_logits()
         self.real_mean.observe(real)
         self.fake_mean.observe(fake)
-        return self.weight * ((real - self.fake_mean.value).square() + (fake - self.real_mean.value).square()).mean()
+        above, below = real - self.fake_mean.value, self.real_mean.value - fake
+        if not self.plain:
+            above, below = above.relu(), below.relu()
+        return self.weight * (above.square() + below.square()).mean()
 
 
 REGULARIZERS: Registry[nn.Module] = Registry(

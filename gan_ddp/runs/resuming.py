@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from gan_ddp.config.editions import upgraded
 from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import flatten, to_plain
 from gan_ddp.errors import UserError
@@ -23,11 +24,11 @@ _FIXED = (
 def check_changes(checkpoint: dict[str, Any], header: dict[str, Any], folder: Path) -> list[str]:
     """Refuse a change that would spoil the run, and describe the harmless ones."""
     # Through the schema, so that keys which are newer than the checkpoint have their defaults.
-    before, now = flatten(to_plain(Config.model_validate(checkpoint["config"]))), flatten(header["config"])
+    before, now = flatten(to_plain(Config.model_validate(upgraded(checkpoint["config"])))), flatten(header["config"])
     changes = {
         key: f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
         for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and key != "run.recorded_recipe"
     }
     spoiling = [change for key, change in changes.items() if any(fnmatchcase(key, fixed) for fixed in _FIXED)]
     if "run.init_from" in changes and now["run.init_from"] is not None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
+from gan_ddp.config.editions import upgraded
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, suggest
@@ -32,12 +33,14 @@ class Description(BaseModel):
     input_shape: tuple[int, ...] | None = None
     pairing: dict[str, Any] = {}  # The keys of the data section that say how pairs are made and held out.
     fingerprint: str | None = None  # Of the training data.
+    recipe: str | None = None  # That trained it, if that is known.
     supplied: str | None = None  # The class of a generator that was passed as an object, and so cannot be built.
     numpy_seeds: bool = False  # Other trainers publish seeds of NumPy's RandomState.
 
     @classmethod
     def of_checkpoint(cls, checkpoint: dict[str, Any]) -> "Description":
-        model, wanted, found = checkpoint["config"]["model"], checkpoint["config"]["data"], checkpoint["data"]
+        config = upgraded(checkpoint["config"])
+        model, wanted, found = config["model"], config["data"], checkpoint["data"]
         own = checkpoint.get("supplied", {})
         return cls(
             name=model["name"],
@@ -54,6 +57,7 @@ class Description(BaseModel):
             pairing={key: wanted[key] for key in _PAIRING_KEYS if key in wanted},
             fingerprint=found.get("fingerprint"),
             supplied=own.get("generator"),
+            recipe=config["run"].get("recorded_recipe") if config["run"]["edition"] > 1 else None,
         )
 
     def build(self, trust_code: bool, num_classes: int | None = None) -> tuple[nn.Module, nn.Module]:

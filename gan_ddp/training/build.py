@@ -93,7 +93,7 @@ def assemble(
     seed, device, task = config.run.seed, precision.device, parts.objective.task
     batches = Batches(parts.data, seed, shard.batch_size, shard.rows, config.data.flip, device, precision.dtype)
     cleanup.callback(batches.close)
-    feed = Feed(batches, shard, train.d_steps, seed, bool(parts.num_classes))
+    feed = Feed(batches, shard, train.d_steps + train.g_takes_new_reals, seed, bool(parts.num_classes))
     exercise = Probe(task, parts.data, device).exercise(bool(parts.num_classes))
     ema = AveragedGenerator(
         generator, shard.batch_size, **dict(config.ema), exercise=exercise, spare=parts.spare_generator
@@ -127,6 +127,8 @@ def prepare(
     precision.place(objective)
     if len(own_nets) < 2:
         config = _changed(config, "model", args=with_implied_arguments(config.model, implied))
+    if config.data.conditional is None:
+        config = _changed(config, "data", conditional=bool(data.class_names))
     num_classes = len(data.class_names) if config.data.conditional else 0
     if config.data.channels is None:
         channels = 1 if len(data.item_shape) == 3 and data.item_shape[0] == 1 else 3
@@ -203,6 +205,7 @@ def _setup(config: Config, parts: Components, stop: Callable[[], bool]) -> Strat
         config.run.freeze_d_layers,
     ]
     shared += [config.train.batch_size, config.train.d_steps, parts.num_classes, parts.data.fingerprint]
+    shared += [config.train.g_takes_new_reals]
     return StrategySetup(
         optimizers=parts.optimizers,
         scale_loss=parts.precision.name == "fp16",

@@ -57,7 +57,7 @@ Share = Shard  # Its released name.
 class Feed:
     batches: Batches
     shard: Shard
-    d_steps: int
+    batches_a_step: int
     seed: int
     conditional: bool
     _position: int = 0
@@ -65,7 +65,7 @@ class Feed:
 
     def seek(self, step: int) -> None:
         """Move to the start of a step. An asynchronous worker passes over the steps that others take."""
-        self._position += (step - 1 - self._step) * self.shard.batch_size * self.d_steps
+        self._position += (step - 1 - self._step) * self.shard.batch_size * self.batches_a_step
         self._step = step
 
     def next(self) -> Samples:

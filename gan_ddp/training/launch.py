@@ -37,6 +37,7 @@ from gan_ddp.training.profiling import profiling
 from gan_ddp.training.replay import Replayer
 from gan_ddp.training.reporting import ALWAYS_LOGGED, Meter, Recorder
 from gan_ddp.training.scoring import Scorer, find_metric
+from gan_ddp.training.settling import settle
 from gan_ddp.training.signals import StopRequest
 
 
@@ -71,6 +72,7 @@ class Launch:
     def run(self) -> None:
         with self._cleanup as cleanup:
             world = cleanup.enter_context(join_world(self._config.train.device, self._config.train.timeout_seconds))
+            self._config = settle(self._config, world, own_generator=self._supplied.generator is not None)
             cleanup.enter_context(tuned(self._config.train, world))
             cleanup.callback(self.folder.release)
             strategy = build_strategy(self._config.strategy, world)

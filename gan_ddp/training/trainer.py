@@ -52,7 +52,8 @@ def plan_phases(G: nn.Module, D: nn.Module, objective: Objective, config: TrainC
         Phase(f"d{turn}", "discriminator", d_main, new_reals=True, keep_fakes=reuse_fakes and turn == d_steps)
         for turn in range(1, d_steps + 1)
     ]
-    phases += [Phase("g", "generator", g_operation(objective.loss, g_penalties.pop(1, {})), same_batch=reuse_fakes)]
+    g_main = g_operation(objective.loss, g_penalties.pop(1, {}))
+    phases += [Phase("g", "generator", g_main, new_reals=config.g_takes_new_reals, same_batch=reuse_fakes)]
     phases += [Phase(f"d_every_{k}", "discriminator", d_operation(None, lazy), k) for k, lazy in d_penalties.items()]
     phases += [Phase(f"g_every_{k}", "generator", g_operation(None, lazy), k) for k, lazy in g_penalties.items()]
     if config.pretrain_steps:

@@ -34,6 +34,13 @@ def test_biggan_attends_at_half_the_size_up_to_64(resolution, side):
     assert sides == [side, side]
 
 
+@pytest.mark.parametrize(("resolution", "widths"), [(64, [1, 2, 4, 8, 16]), (128, [1, 2, 4, 8, 16, 16])])
+def test_biggans_discriminator_has_the_published_widths(resolution, widths):
+    _, D = get_model("biggan", resolution, width=1)
+    assert [block.conv2.out_channels for block in D.blocks if not isinstance(block, SelfAttention)] == widths
+    assert D(torch.zeros(2, 3, resolution, resolution)).shape == (2,)
+
+
 def test_biggan_truncates_to_the_central_share_of_the_normal_distribution():
     G, _ = small_nets("biggan")
     z, labels = latents_and_labels(G.eval(), 2)

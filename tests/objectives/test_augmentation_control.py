@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.augmentation import AUGMENTATIONS
@@ -62,3 +63,13 @@ def test_control_never_reads_the_device():
 def test_bad_arguments_are_named(args):
     with pytest.raises(UserError, match=f"augment.{next(iter(args))}"):
         build(**args)
+
+
+def test_colour_alone_has_its_share_of_p():
+    images = torch.randn(64, 3, 8, 8)
+
+    def augmented(group, **args):
+        return build(groups=[group], **args)(images, Draws(("test",), 64))
+
+    assert torch.equal(augmented("color", probability=0.8, color_share=0.5), augmented("color", probability=0.4))
+    assert torch.equal(augmented("cutout", probability=0.8, color_share=0.5), augmented("cutout", probability=0.8))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from gan_ddp import Batch, DiscriminatorOperation, GeneratorOperation
+from gan_ddp import Batch, DiscriminatorOperation, GeneratorOperation, advance
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
 from gan_ddp.objectives.operations import LOSSES
@@ -88,6 +88,19 @@ def test_gradient_penalty():
 
 def test_lecam():
     lecam = LeCam(weight=2, decay=0.75)  # Real logits are 12.5 and 0.5, and fake ones 4.5 and 18.
+    assert penalty(lecam) == pytest.approx(12.5**2 + 0.5**2)
+    advance([lecam], 1)
+    assert penalty(lecam) == pytest.approx((12.5 - 11.25) ** 2 + (6.5 - 4.5) ** 2)
+    lecam.real_mean.pending.zero_()
+    advance([lecam], 2)  # A step that it took no part in.
+    lecam.real_mean.observe(torch.tensor([1.0]))
+    advance([lecam], 3)
+    assert lecam.real_mean.value.item() == pytest.approx((0.75 * 6.5 + 1) / 1.75)
+    lecam.load_state_dict(LeCam(plain=True).state_dict())  # As version 0.1.0 stored it.
+
+
+def test_plain_lecam():
+    lecam = LeCam(weight=2, decay=0.75, plain=True)  # Real logits are 12.5 and 0.5, and fake ones 4.5 and 18.
     assert penalty(lecam) == pytest.approx(12.5**2 + 0.5**2 + 4.5**2 + 18**2)
     for mean in (lecam.real_mean, lecam.fake_mean):
         mean.advance(Group(), 1, 0)

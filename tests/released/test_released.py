@@ -1,11 +1,12 @@
 """What release 0.1.0 (commit e7b8a79) stored, and its examples, copied here as they were.
 
 Its run is `stylegan2_ada` in float64 on its prepared data, stopped at step 3. `weights-at-step-7.pt` is where that
-release itself took it.
+release itself took it. `recipes/` has a checkpoint at step 2 of each of `COMMANDS`, and that release's D at step 4.
 """
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,11 +17,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from launching import assert_same_weights, metrics, train
+from launching import assert_same_weights, latest, metrics, start, train
 from PIL import Image
 
+import gan_ddp
 from gan_ddp.cli.main import main
+from gan_ddp.distributed.group import Group
 from gan_ddp.moved import NEW_HOMES
+from gan_ddp.stored.loading import read_model
+from gan_ddp.training.settling import settle
+
+COMMON = (
+    "data.source=toys:Stripes train.batch_size=4 train.precision=fp64 train.device=cpu train.threads=1 eval.every=0"
+)
+COMMANDS = {
+    "quickstart": "model.args.width=2 data.resolution=16",
+    "r3gan": "--config r3gan model.args.width=2 model.args.blocks=1 model.args.latent_dim=4 data.resolution=64",
+    "biggan": "--config biggan model.args.width=1 model.args.chunk_dim=1 model.args.embedding_dim=1 data.resolution=64 "
+    "train.d_steps=1 optim.generator.name=sgd optim.discriminator.name=sgd loss.regularizers.lecam.decay=0.5",
+}
 
 
 @pytest.fixture
@@ -37,6 +52,27 @@ def test_its_run_goes_on_as_it_would_have(release, replay):
     assert_same_weights(resumed, expected, 1e-5, nets=expected)  # Processors differ in the last bits of a draw.
     assert metrics(release / "run")[: len(before)] == before
     assert [line["step"] for line in metrics(release / "run")] == [2, 3, 4, 6, 7]
+
+
+@pytest.mark.parametrize("recipe", COMMANDS)
+def test_the_same_command_resumes_with_the_recipe_and_nets_of_its_time(release, recipe):
+    command, run = f"{COMMANDS[recipe]} {COMMON}".split(), release / recipe
+    (run / "checkpoints").mkdir(parents=True)
+    shutil.copy(release / "recipes" / f"{recipe}.pt", run / "checkpoints" / "step-00000002.pt")
+    stored = read_model(run)
+    stored.description.build(False)[1].load_state_dict(stored.discriminator)
+    for steps in (3, 4) if recipe == "quickstart" else (4,):  # A second launch finds a checkpoint of today's.
+        output = start(run, f"train.steps={steps}", base=command).expect(0)
+        assert set(re.findall(r"changed ([\w.]+)", output)) <= {"train.steps", "run.dir"}
+    expected = torch.load(release / "recipes" / "discriminators-at-step-4.pt")[recipe]
+    torch.testing.assert_close(latest(run)["discriminator"], expected, rtol=1e-5, atol=1e-5)
+
+
+def test_its_stylegan2_run_resumes_by_the_recipes_name_and_fine_tunes_by_todays(release):
+    resumed = settle(gan_ddp.load_config("stylegan2_ada", [f"run.dir={release / 'run'}"]), Group())
+    assert resumed.loss.regularizers["path_length"].arguments == {"weight": 2}
+    tuning = settle(gan_ddp.load_config(None, [f"run.init_from={release / 'generator.safetensors'}"]), Group())
+    assert (tuning.model.args["latent_dim"], tuning.data.resolution, tuning.ema.rampup) == (4, 16, None)
 
 
 @pytest.mark.parametrize("model", ["run", "generator.safetensors"])
@@ -70,8 +106,6 @@ def test_its_module_names_still_import():
 
 
 def test_its_spellings_in_a_regulariser_still_work():
-    import gan_ddp
-
     class Steepness(torch.nn.Module):
         slopes = ("real",)
 

@@ -28,7 +28,7 @@ def optimizer_overrides(name, **options):
     ]
 
 
-def reference_loop(name, d_steps, reuse_fakes):
+def reference_loop(name, d_steps, reuse_fakes, fresh_reals=False):
     """The textbook loop. It shares only its inputs with the trainer."""
     G, D = (net.double() for net in toys.build(8, 1, 0))
     average = copy.deepcopy(G)
@@ -37,16 +37,20 @@ def reference_loop(name, d_steps, reuse_fakes):
     batches = Batches(gan_ddp.load_dataset("toys:Stripes", 8), 0, 12, slice(None), False, "cpu", torch.float64)
     for step in range(1, 7):
         for turn in range(d_steps):
-            reals, _ = batches.at(((step - 1) * d_steps + turn) * 12)
+            reals, _ = batches.at(((step - 1) * (d_steps + fresh_reals) + turn) * 12)
             z = Draws((0, step, f"d{turn + 1}"), 12).normal(6).double()
             d_optimizer.zero_grad()
             ones = torch.ones(12).double()
-            F.binary_cross_entropy(D(reals).sigmoid(), ones).backward()
-            F.binary_cross_entropy(D(G(z).detach()).sigmoid(), 0 * ones).backward()
+            if fresh_reals:  # Only a relativistic loss shows which reals G's update had.
+                F.binary_cross_entropy((D(reals) - D(G(z).detach())).sigmoid(), ones).backward()
+            else:
+                F.binary_cross_entropy(D(reals).sigmoid(), ones).backward()
+                F.binary_cross_entropy(D(G(z).detach()).sigmoid(), 0 * ones).backward()
             d_optimizer.step()
         z = z if reuse_fakes else Draws((0, step, "g"), 12).normal(6).double()
         g_optimizer.zero_grad()
-        F.binary_cross_entropy(D(G(z)).sigmoid(), ones).backward()
+        baseline = D(batches.at((step * (d_steps + 1) - 1) * 12)[0]).detach() if fresh_reals else 0
+        F.binary_cross_entropy((D(G(z)) - baseline).sigmoid(), ones).backward()
         g_optimizer.step()
         for mean, weight in zip(average.parameters(), G.parameters(), strict=True):
             mean.data = 0.5**0.5 * mean.data + (1 - 0.5**0.5) * weight.data
@@ -76,6 +80,14 @@ def test_any_split_of_the_batch_matches_a_plain_loop(tmp_path, name, d_steps, re
         for ours, alone in zip(metrics(tmp_path / str(index)), metrics(tmp_path / "0"), strict=True):
             assert ours["loss/d"] == pytest.approx(alone["loss/d"])
             assert ours["grad_norm/g"] == pytest.approx(alone["grad_norm/g"])
+
+
+def test_with_fresh_reals_g_takes_the_next_batch(tmp_path):
+    options = [*optimizer_overrides("sgd", momentum=0.5), "loss.name=relativistic"]
+    trained = train(
+        tmp_path, *options, "train={d_steps: 2, reuse_fakes: false, fresh_reals: true}", ranks=2, base=EXACT
+    )
+    assert_same_weights(trained, reference_loop("sgd", 2, False, fresh_reals=True), 1e-8)
 
 
 def penalties(*names, every=1):

@@ -1,0 +1,44 @@
+"""The recipe files, and the parts of a file that hold only from some size on, or only in fine-tuning."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from gan_ddp.config.reading import read_file
+from gan_ddp.config.schema import EDITION, Config, sides
+from gan_ddp.errors import UserError
+
+DEFAULT_RECIPE = "quickstart"
+_PACKAGE = Path(__file__).parents[1]
+# The wheel carries the checkout's configs/ folder as gan_ddp/recipes/.
+RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+_SIZES = {str(2**power) for power in range(2, 16)}
+
+
+def list_recipes() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def read_recipe(name: str, edition: int = EDITION) -> dict[str, Any]:
+    """An earlier edition's folder holds the recipes that the next one changed."""
+    earlier = (RECIPES / f"edition{each}" / f"{name}.yaml" for each in range(edition, EDITION))
+    return read_file(next((path for path in earlier if path.is_file()), RECIPES / f"{name}.yaml"))
+
+
+def parts_that_apply(file: dict[str, Any], config: Config | None) -> list[dict[str, Any]]:
+    """A file's sections, and then its `from_size` and `fine_tuning`, as far as they hold for `config`."""
+    common = dict(file)
+    by_size, fine_tuning = (_section(common.pop(key, None), key) for key in ("from_size", "fine_tuning"))
+    if odd := [side for side in by_size if str(side) not in _SIZES]:
+        raise UserError(f"'from_size' has the key '{odd[0]}'. Its keys are powers of two, such as 256.")
+    if config is None:
+        return [common]
+    size = 2 ** round(math.log2(math.prod(sides(config.data.resolution))) / 2)
+    sized = [_section(by_size[side], f"from_size.{side}") for side in sorted(by_size, key=int) if int(side) <= size]
+    return [common, *sized, fine_tuning if config.run.init_from is not None else {}]
+
+
+def _section(value: Any, key: str) -> dict[Any, Any]:
+    if not isinstance(value, dict | None):
+        raise UserError(f"'{key}' must hold sections, such as 'train:', with 'key: value' lines below them.")
+    return value or {}
