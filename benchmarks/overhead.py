@@ -54,7 +54,7 @@ def time_calls(
 
 def main() -> None:
     time_calls(Trainer, "train_step", "step")
-    time_calls(Feed, "next", "data")
+    time_calls(Feed, "_fetch", "data")
     time_calls(_Shares, "__getitem__", "data", clock=time.thread_time)
     time_calls(AveragedGenerator, "update", "EMA")
     for owner, name in [

@@ -1,10 +1,12 @@
 """Messages and progress for people. They go to standard error, and only rank 0 speaks."""
 
 import os
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
+from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 from rich.console import Console
@@ -20,16 +22,57 @@ def set_rank(rank: int) -> None:
     rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
+class _Forgiving:
+    """A stream that goes to the null device once it cannot be written."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._forgiving():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self._stream.flush()
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            # Or the text left in its buffer would fail again as Python exits, and change the exit status.
+            with suppress(OSError), open(os.devnull, "wb") as null:
+                os.dup2(null.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def outliving_readers() -> Iterator[None]:
+    """A closed pipe, a closed terminal or a full log file loses what is printed, by us or a user, and nothing else."""
+    out, err = (stream and _Forgiving(stream) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(out), redirect_stderr(err):  # type: ignore[type-var]
+        yield
+    if out:
+        out.flush()
+
+
 @rank_zero_only
+@outliving_readers()
 def say(message: str) -> None:
     _console.print(message)
 
 
 @rank_zero_only
+@outliving_readers()
 def warn(message: str) -> None:
     _console.print(f"warning: {message}", style="yellow")
 
 
+@outliving_readers()
 def report_error(message: str) -> None:
     _console.print(f"error: {message}", style="red")
 

@@ -190,6 +190,10 @@ def metrics(run_dir):
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
+def without_speed(lines):
+    return [{key: value for key, value in line.items() if key != "images_per_second"} for line in lines]
+
+
 def assert_same_weights(first, second, tolerance=1e-10, nets=("generator", "discriminator", "generator_ema")):
     for net in nets:
         torch.testing.assert_close(first[net], second[net], rtol=tolerance, atol=tolerance)

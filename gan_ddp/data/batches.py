@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+from collections import deque
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,6 +46,7 @@ class Batches:
     """The global batch at a position is the next `batch_size` images of the stream. This rank gets `rows` of it.
 
     `workers` processes read a user's data set. By default there are some beside a GPU, and none where the CPU trains.
+    Other data is read by a thread, `ahead` batches early.
     """
 
     def __init__(
@@ -57,10 +59,11 @@ class Batches:
         device: torch.device | str,
         dtype: torch.dtype = torch.float32,
         workers: int | None = None,
+        ahead: int = 1,
     ) -> None:
         if len(data) < batch_size:
             console.warn(f"The data has {len(data)} images, fewer than a batch of {batch_size}, so they repeat in it.")
-        self._data, self._batch_size, self._flip = data, batch_size, flip
+        self._data, self._batch_size, self._flip, self._ahead = data, batch_size, flip, ahead
         self.device, self.dtype = torch.device(device), dtype
         self._on_cuda = self.device.type == "cuda"
         self._workers = min(4, decoding_threads()) * self._on_cuda if workers is None else workers
@@ -106,10 +109,11 @@ class Batches:
                 return {name: value.pin_memory() for name, value in self._shares[position].items()}
 
         with ThreadPoolExecutor(1, "prefetch") as thread:
-            coming = thread.submit(read, start)
-            for position in itertools.count(start + self._batch_size, self._batch_size):
-                batch = coming.result()
-                coming = thread.submit(read, position)
+            positions = itertools.count(start, self._batch_size)
+            coming = deque(thread.submit(read, position) for position in itertools.islice(positions, self._ahead))
+            for position in positions:
+                batch = coming.popleft().result()
+                coming.append(thread.submit(read, position))
                 yield batch
 
     def _read_user_data(self, start: int) -> Generator[_HostBatch, None, None]:

@@ -22,7 +22,8 @@ from gan_ddp.errors import PeerLost, TrainingError, UserError
 # Ranks import torch at their own pace, so a short collective timeout must not apply to the first meeting.
 _LEAST_JOIN_TIMEOUT = timedelta(seconds=120)
 _SECONDS_TO_SAVE = 30
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+_STOP_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
 _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by|Timed out waiting|NCCL.*(timeout|remote)", re.I)
 
 

@@ -47,6 +47,7 @@ class Evaluator:
         chosen = spread_indices(len(data), real_samples or config.samples)
         self._real_indices = chosen.repeat(2) if len(chosen) == 1 else chosen  # A covariance needs two.
         self._warned: set[str] = set()
+        self._stop: Callable[[], bool] = bool
         self._probe = Probe(Generate() if task is None else task, data, group.device)
         self.sample_count = self._probe.count(config.samples)
 
@@ -64,8 +65,12 @@ class Evaluator:
             self.metric_names.insert(0, "fid")
             self.default_metric = "fid"
 
-    def evaluate(self, generator: nn.Module) -> dict[str, float]:
-        """Score a bare generator that is in eval mode and on the group's device. The task's own scores come first."""
+    def evaluate(self, generator: nn.Module, stop: Callable[[], bool] = bool) -> dict[str, float]:
+        """Score a bare generator that is in eval mode and on the group's device. The task's own scores come first.
+
+        Once `stop()` is true on any rank, all raise `Interrupted`.
+        """
+        self._stop = stop
         count, labels = self.sample_count, self._labels(self.sample_count)
         own_sums: dict[int, dict[str, float]] = {}  # By block, so that the order of adding is the same on any ranks.
 
@@ -119,7 +124,8 @@ class Evaluator:
             self._warn_about_sample_size(real, fake)
         fake = fake.repeat(2, 1) if len(fake) == 1 else fake
         real, fake = real.to(self._group.device), fake.to(self._group.device)
-        scores = neighbour_metrics(real, fake, self._group) | self._group.on_leader(lambda: self._distances(real, fake))
+        scores = neighbour_metrics(real, fake, self._group, self._stop)
+        scores |= self._group.on_leader(lambda: self._distances(real, fake))
         return {name: scores[name] for name in self.metric_names}
 
     def _distances(self, real: Tensor, fake: Tensor) -> dict[str, float]:
@@ -167,8 +173,8 @@ class Evaluator:
         def labels(rows: slice) -> Tensor:
             return self._data.fetch(self._real_indices[rows].tolist())[1][:, None]
 
-        shape = (len(self._real_indices), 1)
-        return share_rows(labels, shape, torch.int64, self._config.batch_size, self._group, "Reading labels")[:, 0]
+        shape, size = (len(self._real_indices), 1), self._config.batch_size
+        return share_rows(labels, shape, torch.int64, size, self._group, "Reading labels", self._stop)[:, 0]
 
     def _data_features(self, data: TrainingSet, indices: Tensor, description: str) -> Tensor:
         return self._collect(
@@ -177,7 +183,7 @@ class Evaluator:
 
     def _collect(self, features: Callable[[slice], Tensor], count: int, description: str) -> Tensor:
         shape = (count, self._width)
-        return share_rows(features, shape, torch.float32, self._config.batch_size, self._group, description)
+        return share_rows(features, shape, torch.float32, self._config.batch_size, self._group, description, self._stop)
 
     @torch.no_grad()
     def _extract(self, batch: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ All four ask which samples of one set fall in balls around the other's, each rea
 Distances exist one tile at a time, and the ranks share the rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,9 +17,9 @@ PRECISION_NEIGHBOUR, DENSITY_NEIGHBOUR = 3, 5
 _TILE = 1024
 
 
-def neighbour_metrics(real: Tensor, fake: Tensor, group: Group) -> dict[str, float]:
+def neighbour_metrics(real: Tensor, fake: Tensor, group: Group, stop: Callable[[], bool] = bool) -> dict[str, float]:
     """All ranks call this with the same features."""
-    real_radii, fake_radii = _squared_radii(real, group), _squared_radii(fake, group)
+    real_radii, fake_radii = _squared_radii(real, group, stop), _squared_radii(fake, group, stop)
     fake_hits = torch.zeros(len(fake), 1, dtype=torch.int64, device=fake.device)
 
     def look_around(rows: slice) -> Tensor:
@@ -31,7 +31,7 @@ def neighbour_metrics(real: Tensor, fake: Tensor, group: Group) -> dict[str, flo
             counts[:, 1] += (distances < real_radii[rows, 1:]).count_nonzero(dim=1)
         return counts
 
-    counts = share_rows(look_around, (len(real), 2), torch.int64, _TILE, group, "Comparing samples")
+    counts = share_rows(look_around, (len(real), 2), torch.int64, _TILE, group, "Comparing samples", stop)
     balls_around_real, fakes_in_ball = counts.unbind(dim=1)
     return {
         "precision": int(group.sum_(fake_hits).count_nonzero()) / len(fake),
@@ -41,7 +41,7 @@ def neighbour_metrics(real: Tensor, fake: Tensor, group: Group) -> dict[str, flo
     }
 
 
-def _squared_radii(features: Tensor, group: Group) -> Tensor:
+def _squared_radii(features: Tensor, group: Group, stop: Callable[[], bool]) -> Tensor:
     """N x 2: the squared radius of each sample's ball for precision and recall, and for density and coverage."""
     places = [min(k, len(features) - 1) for k in (PRECISION_NEIGHBOUR, DENSITY_NEIGHBOUR)]
 
@@ -50,7 +50,7 @@ def _squared_radii(features: Tensor, group: Group) -> Tensor:
         nearest = [_smallest(distances, places[-1] + 1) for _, distances in _tiles(features[rows], features)]
         return _smallest(torch.cat(nearest, dim=1), places[-1] + 1)[:, places]
 
-    radii = share_rows(measure, (len(features), 2), torch.float64, _TILE, group, "Finding neighbours")
+    radii = share_rows(measure, (len(features), 2), torch.float64, _TILE, group, "Finding neighbours", stop)
     return radii.to(features.device)
 
 

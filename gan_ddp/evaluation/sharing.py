@@ -1,5 +1,7 @@
 """Work split over the ranks so that the result does not depend on how many there are."""
 
+import time
+from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -9,6 +11,11 @@ from gan_ddp import console
 from gan_ddp.distributed.group import Group
 
 _ROWS_A_MESSAGE = 4096
+_SECONDS_BETWEEN_MEETINGS = 1.0
+
+
+class Interrupted(Exception):
+    """Raised on all ranks, when one of them was asked to stop."""
 
 
 def share_rows(
@@ -18,6 +25,7 @@ def share_rows(
     rows_at_once: int,
     group: Group,
     description: str,
+    stop: Callable[[], bool] = bool,
 ) -> Tensor:
     """Fill a table on the CPU, block by block, with `compute(rows)`. Every rank gets all of it.
 
@@ -25,15 +33,20 @@ def share_rows(
     """
     table = torch.zeros(shape, dtype=dtype)
     count, stride = shape[0], rows_at_once * group.size
+    starts = deque(range(group.rank * rows_at_once, count, stride))
 
-    def fill_own_blocks() -> None:
-        with console.progress(description, count) as task:
-            for start in range(group.rank * rows_at_once, count, stride):
-                rows = slice(start, min(start + rows_at_once, count))
-                table[rows] = compute(rows)
-                task.advance(min(stride, count - start))
+    def fill_some_blocks() -> None:
+        deadline = time.monotonic() + _SECONDS_BETWEEN_MEETINGS
+        while starts and time.monotonic() < deadline and not stop():
+            rows = slice(start := starts.popleft(), min(start + rows_at_once, count))
+            table[rows] = compute(rows)
+            task.advance(min(stride, count - start))
 
-    group.together(fill_own_blocks)
+    with console.progress(description, count) as task:
+        while group.any(bool(starts)):
+            group.together(fill_some_blocks)
+            if group.any(stop()):
+                raise Interrupted
     for part in table.split(_ROWS_A_MESSAGE):
         group.sum_(part)  # Exact, as all other ranks hold zeros.
     return table

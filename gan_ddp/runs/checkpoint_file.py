@@ -14,6 +14,7 @@ from gan_ddp.errors import UserError
 
 FORMAT_VERSION = 2
 PARTIAL_SUFFIX = ".partial"
+BEST = "best.pt"
 
 
 class DamagedCheckpoint(UserError):

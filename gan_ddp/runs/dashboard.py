@@ -1,7 +1,10 @@
 """What TensorBoard shows of a run: its opening view, its charts and its hyperparameters."""
 
+import io
+import os
 import re
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +13,11 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
-from torch.utils.tensorboard import FileWriter, summary
+from torch.utils.tensorboard import summary
 
 from gan_ddp.config.stored import flatten
 from gan_ddp.runs.event_files import cut_after, read_events
+from gan_ddp.runs.folder import append, unused
 
 # TensorBoard opens on the first two groups of tags, and HParams on the first five scalars. Capitals sort first, so
 # what should be seen first is written a second time under one.
@@ -43,15 +47,12 @@ class Dashboard:
         earlier = read_events(folder)
         missing = {_headline(tag) for tag in self._tags} - self._tags - {None}
         _write_hyperparameters(folder, yaml.safe_load(config_text))
-        self._writer = FileWriter(folder)
-        # A TensorBoard that is already running with the slow loader drops the lost steps when it meets this.
-        self._writer.add_event(Event(session_log={"status": "START"}), done + 1)
+        self._path = unused(folder / f"events.out.tfevents.{int(time.time()):010d}.{os.getpid()}")
         self._layout: dict[str, Any] = {}
+        # A TensorBoard that is already running with the slow loader drops the lost steps when it meets this.
+        self._write([Event(session_log={"status": "START"}, step=done + 1, wall_time=time.time())])
         if missing:  # The run was begun by a version that wrote no headlines.
-            for event in earlier:
-                for value in event.summary.value:
-                    if _headline(value.tag) in missing:
-                        self._add_headline(value, event.step, event.wall_time)
+            self._write(each for event in earlier for each in _headlines(event) if each.summary.value[0].tag in missing)
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
         self._tags.update(scalars)
@@ -66,20 +67,29 @@ class Dashboard:
     def add_text(self, tag: str, text: str, step: int) -> None:
         self._add([summary.text(tag, text)], step)
 
-    def close(self) -> None:
-        self._writer.close()
-
     def _add(self, summaries: list[Summary], step: int) -> None:
-        for entry in summaries:
-            self._writer.add_summary(entry, step)
-            self._add_headline(entry.value[0], step, time.time())
-        self._writer.flush()
+        events = [Event(summary=entry, step=step, wall_time=time.time()) for entry in summaries]
+        self._write(each for event in events for each in (event, *_headlines(event)))
 
-    def _add_headline(self, value: Summary.Value, step: int, wall_time: float) -> None:
+    def _write(self, events: Iterable[Event]) -> None:
+        """TensorBoard's own writer has a thread, which one failed write ends for good."""
+        is_new = not (self._path.exists() and self._path.stat().st_size)
+        append(self._path, _records([Event(wall_time=time.time(), file_version="brain.Event:2")] * is_new + [*events]))
+
+
+def _records(events: list[Event]) -> bytes:
+    writer = RecordWriter(content := io.BytesIO())
+    for event in events:
+        writer.write(event.SerializeToString())
+    return content.getvalue()
+
+
+def _headlines(event: Event) -> Iterator[Event]:
+    for value in event.summary.value:
         if headline := _headline(value.tag):
-            copy = Summary(value=[value])
-            copy.value[0].tag = headline
-            self._writer.add_summary(copy, step, wall_time)
+            copy = Event(summary=Summary(value=[value]), step=event.step, wall_time=event.wall_time)
+            copy.summary.value[0].tag = headline
+            yield copy
 
 
 def _headline(tag: str) -> str | None:
@@ -114,5 +124,4 @@ def _write_hyperparameters(folder: Path, config: dict[str, Any]) -> None:
     # Without the experiment's summary, TensorBoard finds the columns itself, and shows those in which runs differ.
     _, session, _ = summary.hparams(settings, {})
     # The name sorts first, because the slow loader watches only the last file for more.
-    with (folder / "events.out.tfevents.0.hparams").open("wb") as file:
-        RecordWriter(file).write(Event(wall_time=time.time(), summary=session).SerializeToString())
+    (folder / "events.out.tfevents.0.hparams").write_bytes(_records([Event(wall_time=time.time(), summary=session)]))

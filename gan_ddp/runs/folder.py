@@ -1,7 +1,10 @@
 """The run folder, as its one owner sees it."""
 
+import itertools
+import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +13,19 @@ from filelock import FileLock, Timeout
 from gan_ddp import console
 from gan_ddp.errors import TrainingError, UserError
 from gan_ddp.runs.checkpoint_file import (
+    BEST,
     PARTIAL_SUFFIX,
     DamagedCheckpoint,
     atomic_write,
     list_checkpoints,
     read_checkpoint,
+    step_name,
 )
 
 _CONFIG_HEADER = "# The resolved configuration of this run. Pass this file to --config to repeat it.\n"
+_RECORDS = ("metrics.jsonl", "samples/step-*.png", "tensorboard/events.out.tfevents.*")
+# There until the first checkpoint is. It tells a run that was killed early from one whose checkpoints were deleted.
+UNSAVED = ".unsaved"
 _SECONDS_TO_WAIT_FOR_LOCK = 4  # The ranks of a killed launcher need a moment to save.
 
 
@@ -37,6 +45,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: FileLock | None = None
+        self._best_step: int | None = None  # Of the best.pt that an earlier launch left.
 
     def acquire(self) -> dict[str, Any] | None:
         """Lock the folder, and return its newest sound checkpoint if it has any."""
@@ -45,12 +54,17 @@ class RunFolder:
             (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(self.path / ".lock", thread_local=False)
             self._lock.acquire(timeout=_SECONDS_TO_WAIT_FOR_LOCK)
-            for leftover in (self.path / "checkpoints").glob(f".*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
+            for name in ("checkpoints", "samples"):
+                for leftover in self.path.glob(f"{name}/.*{PARTIAL_SUFFIX}"):
+                    leftover.unlink()
             with atomic_write(self.path / "checkpoints" / ".writable"):
                 pass
             (self.path / "checkpoints" / ".writable").unlink()
-            return self._newest_sound_checkpoint()
+            if (checkpoint := self._newest_sound_checkpoint()) is None:
+                self._begin()
+            else:
+                (self.path / UNSAVED).unlink(missing_ok=True)
+            return checkpoint
         except Timeout:
             raise UserError(f"Another launch is training in {self.path}. Stop it, or choose another run.dir.") from None
         except OSError as error:
@@ -64,28 +78,76 @@ class RunFolder:
         with writing(self.path / "config.yaml"), atomic_write(self.path / "config.yaml") as file:
             file.write((_CONFIG_HEADER + text).encode())
 
+    def keep_best(self) -> None:
+        """Copy best.pt, for a launch whose scores cannot be compared with it."""
+        if self._best_step is not None:
+            best = self.path / "checkpoints" / BEST
+            kept = best.with_name(f"best-{step_name(self._best_step, '.pt')}")
+            with writing(kept), best.open("rb") as original, atomic_write(kept) as file:
+                shutil.copyfileobj(original, file)
+            console.say(f"Scores are now measured in another way, so the best so far is kept as {kept}.")
+
     def _refuse_foreign_files(self) -> None:
         config = self.path / "config.yaml"
         is_ours = config.exists() and config.read_bytes().startswith(_CONFIG_HEADER.encode())
-        for name in ("config.yaml", "metrics.jsonl"):
-            if (self.path / name).exists() and not (is_ours or list_checkpoints(self.path)):
-                raise UserError(f"{self.path} is not a run, and its {name} would be lost. Choose another run.dir.")
+        has_saved = list_checkpoints(self.path) or (self.path / "checkpoints" / BEST).exists()
+        if config.exists() and not (is_ours or has_saved):
+            raise UserError(f"{self.path} is not a run, and its config.yaml would be lost. Choose another run.dir.")
+
+    def _begin(self) -> None:
+        records = [pattern.partition("/")[0] for pattern in _RECORDS if any(self.path.glob(pattern))]
+        if records and not (self.path / UNSAVED).exists():
+            raise UserError(
+                f"{self.path} has no checkpoint to resume from, and its {', '.join(records)} would be lost by starting "
+                f"again. Put a checkpoint back in {self.path / 'checkpoints'}, choose another run.dir, or delete it."
+            )
+        (self.path / UNSAVED).touch()
 
     def _newest_sound_checkpoint(self) -> dict[str, Any] | None:
-        damaged: list[Path] = []
-        for path in reversed(list_checkpoints(self.path)):
+        """best.pt is a whole checkpoint too. Going on from an older one could replace it with a worse."""
+        folder, damaged = self.path / "checkpoints", []
+
+        def read(path: Path) -> dict[str, Any] | None:
             try:
-                checkpoint = read_checkpoint(path)
+                return read_checkpoint(path)
             except DamagedCheckpoint:
                 damaged.append(path)
-                continue
-            for bad in damaged:
-                aside = bad.replace(bad.with_name(f"{bad.name}.damaged"))
-                console.warn(f"{bad} is damaged. It is kept as {aside.name}, and {path.name} is used instead.")
-            return checkpoint
-        if damaged:
+                return None
+
+        newest = next(filter(None, map(read, reversed(list_checkpoints(self.path)))), None)
+        if (folder / BEST).exists() and (best := read(folder / BEST)):
+            if newest is None or best["step"] > newest["step"]:
+                console.say(f"The newest sound checkpoint is {folder / BEST}.")
+                newest = best
+            if "best" in best:
+                newest.setdefault("best", best["best"])  # Evaluation has been off since.
+            if (best["step"], True) != (newest["step"], "unscored" in newest):  # Or it is about to be made again.
+                self._best_step = best["step"]
+        if damaged and newest is None:
             raise UserError(
-                f"Every checkpoint in {damaged[0].parent} is damaged ({', '.join(path.name for path in damaged)}). "
-                "Restore one, or move them away to start again from step 0."
+                f"Every checkpoint in {folder} is damaged ({', '.join(path.name for path in damaged)}). "
+                "Restore one, or choose another run.dir."
             )
-        return None
+        for bad in damaged:
+            aside = bad.replace(unused(bad.with_name(f"{bad.name}.damaged")))
+            console.warn(f"{bad} is damaged. It is kept as {aside.name}, and the run goes on without it.")
+        return newest
+
+
+def unused(path: Path) -> Path:
+    """`path`, with a number after it if it is taken."""
+    names = (path.with_name(f"{path.name}-{number}") if number > 1 else path for number in itertools.count(1))
+    return next(each for each in names if not each.exists())
+
+
+def append(path: Path, content: bytes) -> None:
+    """Add all of it to a file, or nothing: a torn record would hide those after it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,6 @@ def side_by_side(panels: list[Tensor]) -> Tensor:
     return torch.stack(alike, 1).flatten(0, 1)
 
 
-def save_png(picture: Tensor, path: Path) -> None:
+def save_png(picture: Tensor, path: Path | BinaryIO) -> None:
     """Write a uint8 C x H x W picture."""
     Image.fromarray(picture.cpu().permute(1, 2, 0).squeeze(2).numpy()).save(path, format="PNG")

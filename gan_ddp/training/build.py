@@ -91,7 +91,9 @@ def assemble(
     phases = plan_phases(generator, discriminator, parts.objective, train)
 
     seed, device, task = config.run.seed, precision.device, parts.objective.task
-    batches = Batches(parts.data, seed, shard.batch_size, shard.rows, config.data.flip, device, precision.dtype)
+    batches = Batches(
+        parts.data, seed, shard.batch_size, shard.rows, config.data.flip, device, precision.dtype, ahead=train.d_steps
+    )
     cleanup.callback(batches.close)
     feed = Feed(batches, shard, train.d_steps + train.g_takes_new_reals, seed, bool(parts.num_classes))
     exercise = Probe(task, parts.data, device).exercise(bool(parts.num_classes))

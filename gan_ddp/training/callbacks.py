@@ -1,7 +1,8 @@
 """The run as callbacks see it. Logging, scoring, previews and saving are callbacks like a user's."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, SupportsFloat
@@ -9,7 +10,8 @@ from typing import Any, SupportsFloat
 import torch
 from torch import nn
 
-from gan_ddp.errors import UserError, suggest
+from gan_ddp.errors import TrainingError, UserError, suggest
+from gan_ddp.evaluation.sharing import Interrupted
 from gan_ddp.objectives.wrapped import unwrap
 from gan_ddp.training.trainer import Trainer
 
@@ -26,12 +28,15 @@ class Run:
         self.discriminator = unwrap(trainer.strategy.nets["discriminator"])
         self.is_stopping = False  # The ranks have agreed that this step is the launch's last.
         self.ends_early = False
+        self.is_unscored = False  # The step is trained, but neither evaluated nor shown to the other callbacks.
         self.measured: dict[str, float] = {}  # At this step.
         self.due: dict[str, float] = {}  # Those that an interval called for, and not only the run's end.
         self._earlier: dict[str, float] = {}
         self._logged: dict[str, float] = {}
         self._wants_to_stop = False
+        self._failure: Exception | None = None
         self._callbacks: Sequence[Any] = ()
+        self._checkpointer: Any = None
 
     @property
     def step(self) -> int:
@@ -47,8 +52,12 @@ class Run:
         return self._earlier | self.measured
 
     @property
-    def finished(self) -> bool:
+    def at_last_step(self) -> bool:
         return self.trainer.finished or self.ends_early
+
+    @property
+    def finished(self) -> bool:
+        return self.at_last_step and not self.is_unscored
 
     def log(self, name: str, value: SupportsFloat) -> None:
         """Add a number to this step's metrics. Where several ranks log a name, their mean is taken."""
@@ -67,17 +76,30 @@ class Run:
             self.due |= metrics
             self._earlier |= metrics
 
-    def proceed(self, watchers: Sequence[Any], recorders: Sequence[Any]) -> None:
+    def proceed(
+        self, measurers: Sequence[Any], watchers: Sequence[Any], recorders: Sequence[Any], checkpointer: Any = None
+    ) -> None:
         """Train to the end or to a stop. The ranks agree on what `watchers` ask for, and `recorders` then act on it."""
-        self._callbacks = [*watchers, *recorders]
-        self.notify("on_start")
-        for _ in self.trainer.steps():
-            self.measured, self.due = {}, {}
-            self.notify("on_step", watchers)
-            self._agree()
-            self.notify("on_step", recorders)
-            if self.is_stopping:
-                break
+        self._callbacks, self._checkpointer = [*measurers, *watchers, *recorders], checkpointer
+        for callback in self._callbacks:
+            if hasattr(callback, "on_start"):
+                callback.on_start(self)
+        try:
+            for _ in self._steps():
+                if not self._measure(measurers):
+                    break
+                self.notify("on_step", watchers)
+                self._agree()
+                self.notify("on_step", recorders)
+                if self.is_stopping:
+                    break
+                self.save_if_due()
+            if checkpointer:
+                checkpointer.save_last(self)
+        except RuntimeError as error:
+            if self._failure is None or isinstance(error, TrainingError):
+                raise
+            raise self._failure from None  # The ranks lost each other while they stopped, and this is why.
         self.notify("on_end", watchers)
         self._agree()
         self.notify("on_end", recorders)
@@ -85,13 +107,51 @@ class Run:
     def notify(self, hook: str, callbacks: Sequence[Any] | None = None) -> None:
         for callback in self._callbacks if callbacks is None else callbacks:
             if method := getattr(callback, hook, None):
-                method(self)
+                with self.saving_before_failure():
+                    method(self)
+
+    def save_if_due(self) -> None:
+        if self._checkpointer:
+            self._checkpointer.save_if_due(self)
+
+    @contextmanager
+    def saving_before_failure(self) -> Iterator[None]:
+        """Between steps the nets are sound whatever fails, so an error stops the run and waits for `raise_failure`."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = self._failure or error
+            self.stop()
+
+    def raise_failure(self) -> None:
+        def raise_own() -> None:
+            if self._failure:
+                raise self._failure
+
+        self.group.together(raise_own)
 
     def state_dict(self) -> dict[str, float]:
         return {name: value for name, value in self._earlier.items() if name not in _OF_THIS_LAUNCH}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         self._earlier = dict(state)
+
+    def _steps(self) -> Iterator[int]:
+        if self.is_unscored:  # The launch before ended in this step's evaluation.
+            self.trainer.set_options(self.step - 1)
+            yield self.step
+        for step in self.trainer.steps():
+            self.measured, self.due = {}, {}
+            yield step
+
+    def _measure(self, measurers: Sequence[Any]) -> bool:
+        """They work together, so a stop or a failure cuts them short on all ranks. The next launch does it again."""
+        self.is_unscored = True
+        with self.saving_before_failure(), suppress(Interrupted):
+            for measurer in filter(None, measurers):
+                measurer.on_step(self)
+            self.is_unscored = False
+        return not self.is_unscored
 
     def _agree(self) -> None:
         stops, logs = self.group.sum_(torch.tensor([self._wants_to_stop, len(self._logged)])).tolist()

@@ -1,4 +1,4 @@
-"""The callback that saves: what goes into a checkpoint, and when. Rank 0 writes it, behind barriers."""
+"""Saving: what goes into a checkpoint, and when. Rank 0 writes it, behind barriers."""
 
 import io
 import pickle
@@ -80,7 +80,7 @@ class Checkpointer:
         writer: CheckpointWriter | None,
     ) -> None:
         self._every, self._header, self._scorer, self._writer = every, header, scorer, writer
-        self._saved_step = 0
+        self._saved_step, self._saved_unscored = 0, False
         trainer = run.trainer
         self._shared: dict[str, Stateful] = {
             "generator": run.generator,
@@ -116,21 +116,33 @@ class Checkpointer:
                         f"began the run, or choose another run.dir. {' '.join(str(error).split())[:300]}"
                     ) from error
         run.trainer.step = self._saved_step = checkpoint["step"]
+        run.is_unscored = self._saved_unscored = "unscored" in checkpoint
+        if run.is_unscored:
+            run.measured, run.due = checkpoint["unscored"]
 
-    def on_step(self, run: Run) -> None:
-        due = run.step % self._every == 0
-        if run.is_stopping:
-            self.on_end(run)
+    def save_if_due(self, run: Run) -> None:
+        """Called after each step, and also before an evaluation, which the checkpoint then leaves to be done."""
+        if self._is_saved(run):
+            return
+        due = run.step % self._every == 0 or run.step == self._saved_step or run.at_last_step
         # One skipped update is routine in fp16. After more, the weights may be the cause, and are not worth keeping.
-        elif (due or self._is_best(run.step)) and (skipped := run.trainer.guard.check(run.step)) <= 1:
+        if (due or self._is_best(run.step)) and (skipped := run.trainer.guard.check(run.step)) <= 1:
             self._save(run, numbered=due, prune=not skipped)
+            if run.is_unscored:  # An evaluation can run out of memory at once.
+                self._wait(run)
         if self._writer and self._writer.has_failed:
             run.stop()
 
-    def on_end(self, run: Run) -> None:
-        """Save the step at which the run ended, and wait until all is on disk."""
-        if run.step > self._saved_step:
+    def save_last(self, run: Run) -> None:
+        """Save the step at which the launch ends, and wait until all is on disk."""
+        if not self._is_saved(run):
             self._save(run, numbered=True, prune=not run.trainer.guard.check(run.step))
+        self._wait(run)
+
+    def _is_saved(self, run: Run) -> bool:
+        return (run.step, run.is_unscored) == (self._saved_step, self._saved_unscored)
+
+    def _wait(self, run: Run) -> None:
         run.group.on_leader(lambda: self._writer.wait() if self._writer else None)
 
     def _is_best(self, step: int) -> bool:
@@ -139,7 +151,8 @@ class Checkpointer:
     def _save(self, run: Run, numbered: bool, prune: bool) -> None:
         group, step = run.group, run.step
         check_replicas({"generator": run.generator, "discriminator": run.discriminator}, group)
-        group.on_leader(run.trainer.ema.calibrate)
+        with run.saving_before_failure():  # This reads data, which may be why the run stops.
+            group.on_leader(run.trainer.ema.calibrate)
         state: dict[str, Any] = {name: part.state_dict() for name, part in self._shared.items()}
         own: dict[str, Any] = {name: part.state_dict() for name, part in self._local.items()}
         # What equals the leader's is in the shared state already, and a pool of images is large.
@@ -147,6 +160,8 @@ class Checkpointer:
         leaders = group.share(checksums)
         own["objective"] = {name: each for name, each in own["objective"].items() if checksums[name] != leaders[name]}
         state["ranks"] = group.gather(_snapshot(own))
+        if run.is_unscored:
+            state["unscored"] = [run.measured, run.due]
 
         def hand_over() -> None:
             assert self._writer is not None
@@ -156,7 +171,7 @@ class Checkpointer:
         group.barrier()
         group.on_leader(hand_over)  # All wait here until the leader has its own copy.
         if numbered:
-            self._saved_step = step
+            self._saved_step, self._saved_unscored = step, run.is_unscored
 
 
 def _refuse(message: str) -> None:

@@ -60,18 +60,26 @@ class AveragedGenerator:
     def calibrate(self) -> None:
         if self._calibrated:
             return
-        for ours, theirs in zip(self.net.buffers(), self._live.buffers(), strict=True):
-            ours.copy_(theirs)
+        self._take_live_buffers()
         if self._exercise and (trackers := [layer for layer in self.net.modules() if _tracks_weights(layer)]):
             for layer in trackers:
                 layer.train()
                 if isinstance(layer, BatchNorm):
                     layer.reset_running_stats()
                     layer.momentum = None  # A plain mean over the batches.
-            with private_randomness(0, self._averages[0].device):
-                self._exercise(self.net)
-            self.net.eval()
+            try:
+                with private_randomness(0, self._averages[0].device):
+                    self._exercise(self.net)
+            except Exception:
+                self._take_live_buffers()  # The net is still saved, and must be of use.
+                raise
+            finally:
+                self.net.eval()
         self._calibrated = True
+
+    def _take_live_buffers(self) -> None:
+        for ours, theirs in zip(self.net.buffers(), self._live.buffers(), strict=True):
+            ours.copy_(theirs)
 
     def state_dict(self) -> dict[str, Any]:
         return self.net.state_dict()

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
+
+from torch.profiler import record_function
 
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.data import Batches, Samples
 from gan_ddp.distributed.draws import Draws
-from gan_ddp.errors import LocalError, UserError
+from gan_ddp.errors import LocalError, TrainingError, UserError
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ Share = Shard  # Its released name.
 
 @dataclass
 class Feed:
+    """As a callback, it fetches the next step's batches early: ranks can agree to stop between steps, not in one."""
+
     batches: Batches
     shard: Shard
     batches_a_step: int
@@ -62,6 +67,7 @@ class Feed:
     conditional: bool
     _position: int = 0
     _step: int = 0
+    _fetched: dict[int, Samples] = field(default_factory=dict)  # By position.
 
     def seek(self, step: int) -> None:
         """Move to the start of a step. An asynchronous worker passes over the steps that others take."""
@@ -69,12 +75,24 @@ class Feed:
         self._step = step
 
     def next(self) -> Samples:
-        try:
-            self.latest = self.batches.samples_at(self._position)
-        except UserError as error:
-            raise LocalError(str(error)) from error
+        self.latest = self._fetched.pop(self._position, None) or self._fetch(self._position, LocalError)
         self._position += self.shard.batch_size
         return self.latest
+
+    def on_start(self, run: Any) -> None:
+        run.group.together(lambda: self.on_step(run))
+
+    def on_step(self, run: Any) -> None:
+        with record_function("data"):
+            for turn in range(0 if run.at_last_step else self.d_steps):
+                if (position := self._position + turn * self.shard.batch_size) not in self._fetched:
+                    self._fetched[position] = self._fetch(position, TrainingError)
+
+    def _fetch(self, position: int, failure: type[TrainingError]) -> Samples:
+        try:
+            return self.batches.samples_at(position)
+        except UserError as error:
+            raise failure(str(error)) from error
 
     def draws(self, step: int, phase: str, rows: slice, kind: Callable[..., Draws] = Draws) -> Draws:
         return kind((self.seed, step, phase), self.shard.batch_size, rows, self.batches.device, self.batches.dtype)

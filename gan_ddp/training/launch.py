@@ -19,7 +19,7 @@ from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
 from gan_ddp.evaluation.sampling import Probe
 from gan_ddp.models import blurring
 from gan_ddp.objectives.task import Task
-from gan_ddp.runs.checkpoint_file import step_name
+from gan_ddp.runs.checkpoint_file import BEST, step_name
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.runs.folder import RunFolder
 from gan_ddp.runs.journal import Journal
@@ -70,7 +70,7 @@ class Launch:
         self._stop, self._cleanup = StopRequest(), ExitStack()
 
     def run(self) -> None:
-        with self._cleanup as cleanup:
+        with console.outliving_readers(), self._cleanup as cleanup:
             world = cleanup.enter_context(join_world(self._config.train.device, self._config.train.timeout_seconds))
             self._config = settle(self._config, world, own_generator=self._supplied.generator is not None)
             cleanup.enter_context(tuned(self._config.train, world))
@@ -113,18 +113,24 @@ class Launch:
         self._introduce(parts, run)
         header["blur"], replayer = self._speed_up(parts, run, recorded_blur)
 
-        journal = group.together(lambda: self._open_journal(run.step) if group.is_leader else None)
+        recorded = run.step - run.is_unscored
+        if scorer and not scorer.best_step:
+            group.on_leader(self.folder.keep_best)
+        journal = group.together(lambda: self._open_journal(recorded) if group.is_leader else None)
         probe = Probe(parts.objective.task, parts.data.held_out or parts.data, group.device)
         previewer = Previewer(config.log.sample_every, probe, parts.num_classes, config.run.seed, journal)
         cleanup.enter_context(self._stop.listening())
-        with console.progress("Training", config.train.steps, run.step) as bar, ExitStack() as tracing:
+        with console.progress("Training", config.train.steps, recorded) as bar, ExitStack() as tracing:
             trace = path / "profile" / f"rank-{group.rank}.json"
             profiler = config.train.profile and tracing.enter_context(profiling(trace, config.train.steps - run.step))
             run.proceed(
-                watchers=[Meter(config.log.every), scorer, *self._callbacks, replayer, self._stop],
-                recorders=[parts.schedule.plateau, Recorder(journal, bar, scorer), previewer, checkpointer, profiler],
+                measurers=[Meter(config.log.every), scorer],
+                watchers=[*self._callbacks, replayer, run.trainer.feed, self._stop],
+                recorders=[parts.schedule.plateau, Recorder(journal, bar, scorer), previewer, profiler],
+                checkpointer=checkpointer,
             )
         self._conclude(parts, run, scorer)
+        run.raise_failure()
 
     def _train_for_others(self, parts: Components, strategy: Strategy) -> None:
         """An asynchronous worker: its server keeps the run folder, and calls the callbacks."""
@@ -132,7 +138,8 @@ class Launch:
         _, replayer = self._speed_up(parts, run, None)
         with self._stop.listening():
             console.say(f"Working for {run.path}.")
-            run.proceed(watchers=[replayer, self._stop], recorders=[])
+            run.proceed(measurers=[], watchers=[replayer, self._stop], recorders=[])
+        run.raise_failure()
 
     def _scorer(self, parts: Components, strategy: Strategy) -> Scorer | None:
         """This also checks the metrics that the best checkpoint, early stopping and a plateau schedule follow."""
@@ -141,7 +148,7 @@ class Launch:
             evaluator = Evaluator(
                 config, parts.data.held_out or parts.data, parts.num_classes, strategy.group, task=task
             )
-            scorer = Scorer(config, evaluator, parts.findings.task_metrics)
+            scorer = Scorer(config, evaluator, parts.findings.task_metrics, self._stop.received)
         elif config.patience:
             raise UserError("eval.patience needs evaluation, and eval.every=0 turns it off.")
         if plateau := parts.schedule.plateau:
@@ -163,8 +170,9 @@ class Launch:
         return blur, replayer
 
     def _open_journal(self, done: int) -> Journal:
+        journal = Journal(self.folder.path, done, to_yaml(self._config))
         self.folder.write_config(to_yaml(self._config))
-        return self._cleanup.enter_context(Journal(self.folder.path, done, to_yaml(self._config)))
+        return journal
 
     def _introduce(self, parts: Components, run: Run) -> None:
         config, own = self._config, self._supplied.class_names()
@@ -192,9 +200,9 @@ class Launch:
             return
         reason = f", as {scorer.metric} stopped improving" if scorer and run.ends_early else ""
         lines = [f"Finished at step {step}{reason}.", f"  Checkpoint  {path / 'checkpoints' / step_name(step, '.pt')}"]
-        if scorer and scorer.best_step:
+        if scorer and scorer.best_step and (path / "checkpoints" / BEST).exists():
             best = f"step {scorer.best_step}, {scorer.metric} {scorer.best_value:.4g}"
-            lines.append(f"  Best        {path / 'checkpoints/best.pt'} ({best})")
+            lines.append(f"  Best        {path / 'checkpoints' / BEST} ({best})")
         if (grid := path / "samples" / step_name(step, ".png")).exists():
             lines.append(f"  Samples     {grid}")
         lines += ["Next:", f"  tensorboard --logdir {quoted}"]

@@ -24,17 +24,18 @@ class Meter:
 
     def on_step(self, run: Run) -> None:
         trainer, due = run.trainer, run.step % self._every == 0
-        if not (due or run.finished) or run.step == self._timed_step:
+        if not (due or run.at_last_step) or "lr/g" in run.measured:
             return
         trainer.guard.check(run.step)
         means = trainer.statistics.means(run.group)
-        now = time.perf_counter()
-        rate = (run.step - self._timed_step) * trainer.feed.shard.batch_size / (now - self._timed_at)
+        now, speed = time.perf_counter(), {}
+        if steps := run.step - self._timed_step:  # None, if this launch has only finished an evaluation.
+            speed["images_per_second"] = run.group.share(steps * trainer.feed.shard.batch_size / (now - self._timed_at))
         self._timed_step, self._timed_at = run.step, now
         rates = {f"lr/{role[0]}": options["lr"] for role, options in trainer.strategy.options.items()}
         if run.group.device.type == "cuda":
             means["peak_gpu_bytes"] = max(run.group.gather(torch.cuda.max_memory_allocated()))
-        run.report(means | rates | trainer.strategy.counters | {"images_per_second": run.group.share(rate)}, due)
+        run.report(means | rates | trainer.strategy.counters | speed, due)
         if due:
             trainer.statistics.clear()
 
@@ -55,7 +56,8 @@ class Recorder:
         self._bar.advance(note=_summary(run.measured) if "images_per_second" in run.measured else None)
 
     def on_end(self, run: Run) -> None:
-        if new := {name: value for name, value in run.measured.items() if name not in self._written}:
+        new = {name: value for name, value in run.measured.items() if name not in self._written}
+        if new and not run.is_unscored:
             self._written |= new
             run.group.on_leader(lambda: self._write(new, run.step))
 

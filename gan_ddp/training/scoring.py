@@ -1,7 +1,7 @@
 """The callback that evaluates the averaged generator, and keeps its best score."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from gan_ddp.config.schema import EvalConfig
@@ -13,42 +13,57 @@ from gan_ddp.training.callbacks import Run
 class Scorer:
     """`task_metrics` are the names that the task adds to the evaluator's."""
 
-    def __init__(self, config: EvalConfig, evaluator: Evaluator, task_metrics: list[str]) -> None:
-        self._config, self._evaluator = config, evaluator
+    def __init__(
+        self, config: EvalConfig, evaluator: Evaluator, task_metrics: list[str], stop: Callable[[], bool]
+    ) -> None:
+        self._config, self._evaluator, self._stop = config, evaluator, stop
         self.names = {f"eval/{name}" for name in [*task_metrics, *evaluator.metric_names]}
         default = task_metrics[0] if task_metrics else evaluator.default_metric
         self.metric = find_metric(config.metric or default, self.names, "eval.metric")
         own = [f"eval/{name}" for name in task_metrics if not name.startswith("baseline_")]
         self.headline = list(dict.fromkeys([self.metric, *own]))
         self.protocol = evaluator.protocol(evaluator.sample_count)
-        self.best_value, self.best_step, self._evaluations_since = math.nan, 0, 0
+        self.best_value, self.best_step = math.nan, 0
+        # Patience follows only the scores that an interval called for, so an extended run ends where a longer one does.
+        self._to_beat, self._evaluations_since = math.nan, 0
 
     @property
     def out_of_patience(self) -> bool:
         return self._config.patience is not None and self._evaluations_since >= self._config.patience
 
     def on_step(self, run: Run) -> None:
-        if not ((due := run.step % self._config.every == 0) or run.finished):
+        if not ((due := run.step % self._config.every == 0) or run.at_last_step):
             return
+        run.save_if_due()
         ema = run.trainer.ema
         run.group.on_leader(ema.calibrate)
         run.group.broadcast_(ema.net.buffers())
-        run.report({f"eval/{name}": value for name, value in self._evaluator.evaluate(ema.net).items()}, due)
+        scores = self._evaluator.evaluate(ema.net, self._stop)
+        run.report({f"eval/{name}": value for name, value in scores.items()}, due)
 
-        value, sign = run.measured[self.metric], 1 if self._evaluator.higher_is_better(self.metric) else -1
-        self._evaluations_since += due and not run.trainer.schedule.is_pretraining(run.step)  # D gets its turn.
-        if math.isfinite(value) and not sign * value <= sign * self.best_value:
-            self.best_value, self.best_step, self._evaluations_since = value, run.step, 0
-        run.ends_early = self.out_of_patience
+        if self._beats(value := run.measured[self.metric], self.best_value):
+            self.best_value, self.best_step = value, run.step
+        if due and self._beats(value, self._to_beat):
+            self._to_beat, self._evaluations_since = value, 0
+        elif due and not run.trainer.schedule.is_pretraining(run.step):  # D gets its turn.
+            self._evaluations_since += 1
+        run.ends_early, run.is_unscored = self.out_of_patience, False
         run.notify("on_evaluation")
 
     def state_dict(self) -> dict[str, Any]:
         best = {"value": self.best_value, "step": self.best_step}
-        return {"metric": self.metric, **best, "since": self._evaluations_since}
+        patience = {"to_beat": self._to_beat, "since": self._evaluations_since}
+        return {"metric": self.metric, "protocol": self.protocol, **best, **patience}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["metric"] == self.metric:
-            self.best_value, self.best_step, self._evaluations_since = state["value"], state["step"], state["since"]
+        """Scores that were measured in another way say nothing about those to come."""
+        if state["metric"] == self.metric and state.get("protocol", self.protocol) == self.protocol:
+            self.best_value, self.best_step = state["value"], state["step"]
+            self._to_beat, self._evaluations_since = state.get("to_beat", state["value"]), state["since"]
+
+    def _beats(self, value: float, best: float) -> bool:
+        sign = 1 if self._evaluator.higher_is_better(self.metric) else -1
+        return math.isfinite(value) and not sign * value <= sign * best
 
 
 def find_metric(name: str, known: Collection[str], key: str) -> str:

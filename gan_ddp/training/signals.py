@@ -1,4 +1,4 @@
-"""Requests to stop, from Ctrl-C, a scheduler or a launcher."""
+"""Requests to stop, from Ctrl-C, a closed terminal, a scheduler or a launcher."""
 
 import signal
 import threading
@@ -27,7 +27,8 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         """Note signals, so that the loop can finish its step and save."""
         allowed = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if allowed}
+        ours = [number for number in STOP_SIGNALS if allowed and _is_ours(number)]
+        previous = {number: signal.signal(number, self._note) for number in ours}
         try:
             yield
         finally:
@@ -40,3 +41,8 @@ class StopRequest:
         # A second Ctrl-C means "now". One within a second is the launcher passing on the first.
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
             raise KeyboardInterrupt
+
+
+def _is_ours(number: int) -> bool:
+    """The rarer signals are left to whoever has given them another meaning, as `nohup` does."""
+    return signal.Signals(number).name in ("SIGTERM", "SIGINT", "SIGUSR1") or signal.getsignal(number) == signal.SIG_DFL

@@ -85,12 +85,17 @@ class Trainer:
     def steps(self) -> Iterator[int]:
         """Train to the end, and pause after each step."""
         while not self.finished:
-            position = self.strategy.progress(self.step) + 1
-            self.strategy.set_options({role: self.schedule.options(role, position) for role in ROLES})
-            if (step := self.strategy.begin_step(self.step + 1, last=position >= self.total_steps)) is None:
+            self.set_options(self.step)
+            is_last = self.strategy.progress(self.step) + 1 >= self.total_steps
+            if (step := self.strategy.begin_step(self.step + 1, is_last)) is None:
                 return
             self.train_step(step)
             yield step
+
+    def set_options(self, done: int) -> None:
+        """Give the optimizers what is scheduled for the step after `done`."""
+        position = self.strategy.progress(done) + 1
+        self.strategy.set_options({role: self.schedule.options(role, position) for role in ROLES})
 
     def train_step(self, step: int) -> None:
         """Update D, then G, then the averages. The loop itself reads no value from the device."""

@@ -20,11 +20,11 @@ TASK = ["loss/l1", "loss/distill", "eval/psnr", "eval/baseline_psnr", "eval/ssim
 
 
 def launch(run_dir, done, steps, *overrides, tags=TRAINING):
-    with Journal(run_dir, done, to_yaml(load_config(None, overrides))) as journal:
-        journal.add_reals(GRID)
-        for step in steps:
-            journal.add_metrics({tag: step + number for number, tag in enumerate(tags)}, step)
-            journal.add_samples(GRID, step)
+    journal = Journal(run_dir, done, to_yaml(load_config(None, overrides)))
+    journal.add_reals(GRID)
+    for step in steps:
+        journal.add_metrics({tag: step + number for number, tag in enumerate(tags)}, step)
+        journal.add_samples(GRID, step)
 
 
 def board(run_dir):

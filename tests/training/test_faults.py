@@ -19,11 +19,30 @@ from gan_ddp.training import build
 ENDLESS = "train.steps=1000000"
 
 
-@pytest.mark.parametrize("ranks", [(1,), (0, 1)])
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        *((name, [1]) for name in ("SIGTERM", "SIGINT", "SIGUSR1")),
+        *((name, [0, 1]) for name in ("SIGTERM", "SIGINT", "SIGHUP")),
+    ],
+)
 def test_a_signal_makes_all_ranks_finish_the_step_save_and_exit(tmp_path, name, ranks):
     assert "Stopped and saved at step 3" in start(tmp_path, sabotage(name, 3, ranks=ranks), ranks=2).expect(0)
     assert saved_steps(tmp_path) == [3]
+
+
+@pytest.mark.parametrize("name", ["SIGQUIT", "SIGUSR2", "SIGXCPU"])
+def test_the_signals_of_other_schedulers_save_too(tmp_path, name):
+    assert "Stopped and saved at step 3" in start(tmp_path, sabotage(name, 3)).expect(0)
+
+
+def under_nohup(argv):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    return main(argv)
+
+
+def test_nohup_keeps_its_meaning(tmp_path):
+    assert "Finished" in Job(under_nohup, ["train", *TOY, sabotage("SIGHUP", 3), f"run.dir={tmp_path}"]).expect(0)
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])

@@ -4,7 +4,18 @@ import signal
 
 import pytest
 import torch
-from launching import TOY, Job, assert_identical, assert_same_weights, latest, metrics, saved_steps, start, train
+from launching import (
+    TOY,
+    Job,
+    assert_identical,
+    assert_same_weights,
+    latest,
+    metrics,
+    saved_steps,
+    start,
+    train,
+    without_speed,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import sabotage
 
@@ -27,10 +38,6 @@ STATEFUL = [
 ]
 
 
-def without_speed(lines):
-    return [{key: value for key, value in line.items() if key != "images_per_second"} for line in lines]
-
-
 @pytest.mark.parametrize(
     ("ranks", "extra"),
     [
@@ -47,7 +54,8 @@ def test_a_killed_run_ends_bit_for_bit_the_same(tmp_path, ranks, extra):
     with (tmp_path / "broken" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
 
-    assert "from step 5" in start(tmp_path / "broken", killer, *extra, ranks=ranks, base=STATEFUL).expect(0)
+    newest = max(5, torch.load(tmp_path / "broken" / "checkpoints" / "best.pt")["step"])
+    assert f"from step {newest}" in start(tmp_path / "broken", killer, *extra, ranks=ranks, base=STATEFUL).expect(0)
     whole = train(tmp_path / "whole", killer, *extra, ranks=ranks, base=STATEFUL)
     assert_identical(latest(tmp_path / "broken"), whole)
     assert whole["schedule"]["plateau"]["multiple"] < 1

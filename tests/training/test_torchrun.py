@@ -25,14 +25,15 @@ def test_a_mistake_is_reported_once_and_leaves_nothing_behind(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_terminated_or_killed_launcher_makes_its_ranks_save_and_exit(tmp_path):
+def test_a_hung_up_or_killed_launcher_makes_its_ranks_save_and_exit(tmp_path):
     command = [*TOY, "train.steps=1000000", sabotage("dawdle", 1, 10**6), f"run.dir={tmp_path}"]
     agent = torchrun(*command)
     wait_until(lambda: metrics(tmp_path))
-    agent.send_signal(signal.SIGTERM)
-    output, _ = agent.communicate(timeout=PATIENCE)
+    agent.stdout.close()  # As when a terminal closes, nothing can be printed any more.
+    agent.send_signal(signal.SIGHUP)
+    agent.wait(PATIENCE)
     (step,) = saved_steps(tmp_path)
-    assert f"Stopped and saved at step {step}" in output
+    assert step >= metrics(tmp_path)[-1]["step"]
 
     agent = torchrun(*command)
     wait_until(lambda: metrics(tmp_path)[-1]["step"] > step)
