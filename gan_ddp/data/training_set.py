@@ -49,6 +49,10 @@ class TrainingSet(Dataset[tuple[Tensor, int]], ABC):
         """As `fetch`, with the inputs."""
         return Samples(*self.fetch(indices, seeds))
 
+    def files(self) -> dict[str, tuple[str, str]]:
+        """A digest and the class of each item, by name. Empty where only reading them all could tell."""
+        return {}
+
     def describe(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data."""
         shapes = {"item_shape": list(self.item_shape), "input_shape": self.input_shape and list(self.input_shape)}

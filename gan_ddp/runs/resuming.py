@@ -1,5 +1,6 @@
 """Which changes to the configuration a run can take when it resumes."""
 
+import shlex
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from gan_ddp.config.editions import upgraded
 from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import flatten, to_plain
+from gan_ddp.data import TrainingSet
 from gan_ddp.errors import UserError
+from gan_ddp.runs.data_record import changed_files
 
 # These make it another run, or change what the stored state means.
 _FIXED = (
@@ -21,7 +24,7 @@ _FIXED = (
 )
 
 
-def check_changes(checkpoint: dict[str, Any], header: dict[str, Any], folder: Path) -> list[str]:
+def check_changes(checkpoint: dict[str, Any], header: dict[str, Any], folder: Path, data: TrainingSet) -> list[str]:
     """Refuse a change that would spoil the run, and describe the harmless ones."""
     # Through the schema, so that keys which are newer than the checkpoint have their defaults.
     before, now = flatten(to_plain(Config.model_validate(upgraded(checkpoint["config"])))), flatten(header["config"])
@@ -39,10 +42,13 @@ def check_changes(checkpoint: dict[str, Any], header: dict[str, Any], folder: Pa
             spoiling.append(f"the {part} was {f'passed to gan_ddp.train as a {was}' if was else 'configured'}")
     same_preparation = not changes.keys() & {"data.resolution", "data.channels", "data.fit"}
     if same_preparation and checkpoint["data"]["fingerprint"] != header["data"]["fingerprint"]:
-        spoiling.append(changes.get("data.source", f"data.source: the contents of {now['data.source']} have changed"))
+        what = changes.get("data.source", f"data.source: the contents of {now['data.source']} have changed")
+        files = changed_files(folder, checkpoint["data"]["fingerprint"], data)
+        spoiling.append(f"{what} ({'; '.join(files)})" if files else what)
     if spoiling:
+        weights = f"run.init_from={shlex.quote(str(folder))}"
         raise UserError(
-            f"{folder} holds a run that cannot go on with these changes: {'; '.join(spoiling)}. Choose another run.dir "
-            "to start a new run; run.init_from can start it from this one's weights."
+            f"{folder} holds a run that cannot go on with these changes: {'; '.join(spoiling)}. Undo them, or choose "
+            f"another run.dir to start a new run; {weights} starts it from this one's weights."
         )
     return [f"  changed {change}" for change in changes.values()]

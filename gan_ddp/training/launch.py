@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from gan_ddp.config.loading import load_config
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import to_plain, to_yaml
+from gan_ddp.data import TrainingSet
 from gan_ddp.distributed.world import join_world
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
@@ -21,6 +23,7 @@ from gan_ddp.models import blurring
 from gan_ddp.objectives.task import Task
 from gan_ddp.runs.checkpoint_file import BEST, step_name
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
+from gan_ddp.runs.data_record import record_files
 from gan_ddp.runs.folder import RunFolder
 from gan_ddp.runs.journal import Journal
 from gan_ddp.runs.resuming import check_changes
@@ -92,7 +95,7 @@ class Launch:
 
         # Only the leader looks at the folder, so the other nodes need not see it.
         if (checkpoint := group.on_leader(self.folder.acquire)) is not None:
-            changes = check_changes(checkpoint, header, path)
+            changes = group.on_leader(partial(check_changes, checkpoint, header, path, parts.data))
         elif (source := config.run.init_from) is not None:
             (G, D), classes = parts.nets.values(), parts.data.class_names[: parts.num_classes]
             group.on_leader(lambda: initialise_from(source, G, D, classes, config.run.trust_code))
@@ -116,7 +119,7 @@ class Launch:
         recorded = run.step - run.is_unscored
         if scorer and not scorer.best_step:
             group.on_leader(self.folder.keep_best)
-        journal = group.together(lambda: self._open_journal(recorded) if group.is_leader else None)
+        journal = group.together(lambda: self._open_journal(recorded, parts.data) if group.is_leader else None)
         probe = Probe(parts.objective.task, parts.data.held_out or parts.data, group.device)
         previewer = Previewer(config.log.sample_every, probe, parts.num_classes, config.run.seed, journal)
         cleanup.enter_context(self._stop.listening())
@@ -169,9 +172,10 @@ class Launch:
         replayer.start(watch=bool(self._callbacks))
         return blur, replayer
 
-    def _open_journal(self, done: int) -> Journal:
+    def _open_journal(self, done: int, data: TrainingSet) -> Journal:
         journal = Journal(self.folder.path, done, to_yaml(self._config))
         self.folder.write_config(to_yaml(self._config))
+        record_files(self.folder.path, data, is_new=done == 0)
         return journal
 
     def _introduce(self, parts: Components, run: Run) -> None:

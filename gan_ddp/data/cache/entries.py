@@ -82,7 +82,7 @@ def _entry_name(origin: Origin, channels: int, with_pixels: bool) -> str:
 def _find(slot: Path, origin: Origin, config: DataConfig) -> PreparedImages | None:
     for channels in [config.channels] if config.channels else [3, 1]:
         with suppress(UserError):  # Missing or damaged: either way it gets built.
-            images = PreparedImages(slot / _entry_name(origin, channels, config.cache))
+            images = PreparedImages(slot / _entry_name(origin, channels, config.cache), is_cache=True)
             if config.channels or images.inventory.source_channels == channels:
                 return images
     return None
@@ -96,11 +96,13 @@ def _build(slot: Path, origin: Origin, config: DataConfig) -> PreparedImages:
     entry = slot / _entry_name(origin, target.channels, config.cache)
     with new_entry(entry, origin) as draft:
         prepared.write(draft, source, target, with_pixels=config.cache)
-    return PreparedImages(entry)
+    return PreparedImages(entry, is_cache=True)
 
 
 def new_entry(entry: Path, origin: Origin) -> AbstractContextManager[Path]:
-    """A draft of an entry, in place of those that the source has outdated. Runs that map one keep their pixels."""
+    """A draft of an entry, in place of those that the source has outdated. Runs that read one keep their pixels."""
+    if entry.exists():
+        console.say(f"The cache '{entry}' is damaged or outdated, so it is built again.")
     for other in entry.parent.iterdir():
         if other.is_dir() and (other == entry or not other.name.startswith(origin.state)):
             shutil.rmtree(other, ignore_errors=True)

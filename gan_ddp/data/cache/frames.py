@@ -5,15 +5,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, astuple
-from functools import cached_property
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from gan_ddp.config.schema import DataConfig
 from gan_ddp.data.cache.entries import cache_folder, find_or_build, new_entry, slot_name
+from gan_ddp.data.cache.pixel_file import DAMAGE, INDEX, PIXELS, PixelFile, read_index, write_checks
 from gan_ddp.data.cache.prepared import PreparedSource, decode_again, require_space
 from gan_ddp.data.cache.scanning import decode_each
 from gan_ddp.data.decoding import RawImage, UnusableImage
@@ -21,14 +20,29 @@ from gan_ddp.data.framing import Frame, Framing
 from gan_ddp.data.origins import Origin
 from gan_ddp.data.source import Source
 
-_VERSION = "frames 1"  # Raise it when the layout changes, or when framing gives other pixels.
-_MANIFEST, _PIXELS, _INDEX = "frames.json", "pixels.u8", "index.npy"
+_VERSION = "frames 2"  # Raise it when the layout changes, or when framing gives other pixels.
+_MANIFEST, _BLOCK = "frames.json", 32 * 2**10
 _RECORD = np.dtype([("start", "i8"), ("shape", "i8", 3), ("size", "i8", 2), ("is_grey", "?"), ("digest", "u1", 8)])
 _EXAMPLES = 16  # Enough images to judge the rest by.
 
 
+@dataclass(frozen=True)
+class StoredFrame:
+    """Stands for an H x W x C array, of which only the lines that are cut out are read."""
+
+    pixels: PixelFile
+    start: int
+    shape: tuple[int, int, int]
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        height, width, channels = self.shape
+        top, bottom, _ = window[0].indices(height)
+        lines = self.pixels.read(self.start + top * width * channels, (bottom - top) * width * channels)
+        return lines.reshape(-1, width, channels)[:, window[1]].copy()
+
+
 class CachedFrames:
-    """Reads through a memory map that a node's ranks share or, where no pixels are stored, from `source`."""
+    """Reads the stored pixels or, where there are none, from `source`."""
 
     uses_global_rng = False
     floats = None  # Only a user's own data set has any.
@@ -40,15 +54,11 @@ class CachedFrames:
         self.faults: dict[int, str] = dict(manifest["faults"])
         self.framing = Framing(**manifest["framing"])
         self.source: Source | None = None
-        self._path, self._records = folder / _PIXELS, np.load(folder / _INDEX)
-        if self._path.stat().st_size != manifest["bytes"]:
-            raise ValueError("the pixels are cut short")
-        if manifest["bytes"]:
-            self._pixels  # noqa: B018  Mapped now, before another run can replace the entry.
+        self._records, self._pixels = read_index(folder), PixelFile(folder, manifest["bytes"], _BLOCK, is_cache=True)
 
     @property
     def is_slow(self) -> bool:
-        return self.source is not None
+        return self.source is not None or not self.framing.side
 
     def size(self, row: int) -> tuple[int, int]:
         return tuple(self._records["size"][row].tolist())
@@ -59,19 +69,15 @@ class CachedFrames:
     def digest(self, rows: list[int]) -> bytes:
         return self._records["digest"][rows].tobytes()
 
-    def read(self, row: int, seed: int) -> np.ndarray:
+    def files(self) -> dict[str, str]:
+        """A digest of each usable image, by name."""
+        return {name: self.digest([row]).hex() for row, name in enumerate(self.names) if row not in self.faults}
+
+    def read(self, row: int, seed: int) -> np.ndarray | StoredFrame:
+        record = self._records[row]
         if self.source is not None:
-            return decode_again(self.source, row, lambda raw: self.framing(raw).pixels)
-        start, shape = self._records["start"][row], self._records["shape"][row]
-        return self._pixels[start : start + shape.prod()].reshape(shape)
-
-    @cached_property
-    def _pixels(self) -> np.ndarray:
-        return np.asarray(np.memmap(self._path, np.uint8, "r"))
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A spawned reader maps the file again, where pickle would copy it."""
-        return {name: value for name, value in self.__dict__.items() if name != "_pixels"}
+            return decode_again(self.source, row, record["digest"], lambda raw: self.framing(raw).pixels)
+        return StoredFrame(self._pixels, int(record["start"]), tuple(record["shape"].tolist()))
 
 
 class _Chosen(Source):
@@ -107,7 +113,7 @@ def open_frames(origin: Origin, config: DataConfig, framing: Framing, pattern: s
         return _Chosen(source, pattern)
 
     def find() -> CachedFrames | None:
-        with suppress(OSError, ValueError, KeyError, TypeError, EOFError):  # Missing or damaged: it gets built.
+        with suppress(*DAMAGE):  # Missing or damaged: it gets built.
             return CachedFrames(entry)
         return None
 
@@ -134,7 +140,7 @@ def _examples(source: Source) -> Iterator[RawImage]:
 def _write(folder: Path, source: Source, framing: Framing, with_pixels: bool) -> None:
     records = np.zeros(len(source), _RECORD)
     lengths: list[int] = []
-    with (folder / _PIXELS).open("wb") as file:
+    with (folder / PIXELS).open("wb") as file:
 
         def keep(row: int, frame: Frame) -> None:
             records[row] = file.tell(), frame.pixels.shape, frame.size, frame.is_grey, 0
@@ -155,5 +161,6 @@ def _write(folder: Path, source: Source, framing: Framing, with_pixels: bool) ->
             "faults": sorted(faults.items()),
             "names": [source.name(row) for row in range(len(source))],
         }
-    np.save(folder / _INDEX, records)
+    np.save(folder / INDEX, records)
+    write_checks(folder, _BLOCK)
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,8 @@ from rich.filesize import decimal
 from torch import Tensor
 
 from gan_ddp.config.schema import spelled
-from gan_ddp.data.cache.scanning import Inventory, decoding_threads, scan
+from gan_ddp.data.cache.pixel_file import CHECKS, DAMAGE, INDEX, PIXELS, PixelFile, read_check, read_index, write_checks
+from gan_ddp.data.cache.scanning import Inventory, decoding_threads, digest_of, scan
 from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode
 from gan_ddp.data.source import Labels, Source
 from gan_ddp.data.training_set import Indices, TrainingSet
@@ -24,8 +24,8 @@ from gan_ddp.errors import UserError
 
 VERSION = 1  # Raise it when the layout changes, or when decoding gives other pixels.
 MANIFEST = "gan_ddp_data.json"
-_PIXELS, _INDEX = "pixels.u8", "index.npy"
-FILES = (MANIFEST, _PIXELS, _INDEX)
+FILES = (MANIFEST, PIXELS, INDEX, CHECKS)
+_LOOKED_AT_FOR_BLANKS = 64
 
 
 def write(folder: Path, source: Source, target: ImageFormat, with_pixels: bool) -> None:
@@ -33,7 +33,7 @@ def write(folder: Path, source: Source, target: ImageFormat, with_pixels: bool) 
     image_bytes = math.prod(target.stored_shape)
     if with_pixels:
         require_space(folder, len(source) * image_bytes)
-        with (folder / _PIXELS).open("wb", buffering=0) as file:
+        with (folder / PIXELS).open("wb", buffering=0) as file:
             file.truncate(len(source) * image_bytes)
 
             def keep(index: int, pixels: np.ndarray) -> None:
@@ -45,7 +45,9 @@ def write(folder: Path, source: Source, target: ImageFormat, with_pixels: bool) 
     else:
         inventory = scan(source, target)
     manifest = {"version": VERSION, "stored": len(source) if with_pixels else 0, **asdict(inventory)}
-    np.save(folder / _INDEX, np.stack([manifest.pop("rows"), manifest.pop("labels")]))
+    np.save(folder / INDEX, np.stack([manifest.pop("rows"), manifest.pop("labels")]))
+    names = json.dumps([source.name(row) for row in range(len(source))]).encode()
+    write_checks(folder, image_bytes, digests=manifest.pop("digests"), names=np.frombuffer(names, np.uint8))
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
 
@@ -57,30 +59,35 @@ def require_space(folder: Path, needed: int) -> None:
         )
 
 
-def decode_again(source: Source, row: int, decoder: Callable[[RawImage], np.ndarray]) -> np.ndarray:
-    """An image that the scan found usable."""
+def decode_again(source: Source, row: int, digest: np.ndarray, decoder: Callable[[RawImage], np.ndarray]) -> np.ndarray:
+    """An image that the scan found usable, with that `digest`."""
     try:
-        return decoder(source.read(row))
-    except UnusableImage as error:
+        if not np.array_equal(digest_of(raw := source.read(row)), digest):
+            raise UnusableImage("its content is another")
+        return decoder(raw)
+    except (UnusableImage, OSError) as error:
         raise UserError(f"'{source.name(row)}' changed during the run: {error}. Put it back.") from error
 
 
 class PreparedImages(TrainingSet):
-    """Reads pixels through a memory map that a node's ranks share or, where none are stored, from `source`."""
+    """Reads the stored pixels or, where there are none, from `source`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_cache: bool = False) -> None:
         self.folder = folder
         self.source: Source | None = None
         try:
             manifest = json.loads((folder / MANIFEST).read_text())
             if (version := manifest.pop("version")) != VERSION:
                 raise ValueError(f"its format is version {version}, not {VERSION}")
-            self._stored = manifest.pop("stored")
+            stored = manifest.pop("stored")
             target = manifest["image_format"] = ImageFormat(**manifest["image_format"])
-            rows, labels = np.load(folder / _INDEX)
-            self.inventory = Inventory(**manifest, rows=rows, labels=labels)
-            self._pixels = self._map_pixels()
-        except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
+            rows, labels = read_index(folder)
+            self.inventory = Inventory(**manifest, rows=rows, labels=labels, digests=read_check(folder, "digests"))
+            block = math.prod(target.stored_shape)
+            self._pixels = PixelFile(folder, stored * block, block, is_cache) if stored else None
+            if self.inventory.digests is None:
+                self._check_without_checksums()
+        except DAMAGE as error:
             raise UserError(f"Cannot read the prepared data in '{folder}': {error}. Prepare it again.") from error
         self.class_names, self.fingerprint = self.inventory.class_names, self.inventory.fingerprint
         self.item_shape = (target.channels, *target.stored_shape[:2])
@@ -99,32 +106,50 @@ class PreparedImages(TrainingSet):
     def fetch(self, indices: Indices, seeds: object = None) -> tuple[Tensor, Tensor]:
         chosen = np.asarray(indices, np.int64)
         rows = self.inventory.rows[chosen]
-        pixels = self._decode(rows) if self._pixels is None else self._pixels.take(rows, axis=0)
+        pixels = self._read(rows)
         return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.from_numpy(self.inventory.labels[chosen])
 
-    def _decode(self, rows: np.ndarray) -> np.ndarray:
-        source, target = self.source, self.inventory.image_format
-        assert source is not None
+    def files(self) -> dict[str, tuple[str, str]]:
+        rows, labels, digests = self.inventory.rows, self.inventory.labels, self.inventory.digests
+        try:
+            if digests is None or (stored := read_check(self.folder, "names")) is None:
+                return {}
+        except DAMAGE:  # The names only serve a message.
+            return {}
+        names, classes = json.loads(stored.tobytes()), self.class_names or [""]
+        contents = digests[rows].tobytes().hex(" ", digests.shape[1]).split()
+        return {
+            names[row]: (content, classes[label])
+            for row, content, label in zip(rows.tolist(), contents, labels.tolist(), strict=True)
+        }
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        source, target, digests = self.source, self.inventory.image_format, self.inventory.digests
+        if self._pixels is not None:
+            return self._pixels.blocks(rows.tolist()).reshape(len(rows), *target.stored_shape)
+        assert source is not None and digests is not None
         pixels = np.empty((len(rows), *target.stored_shape), np.uint8)
 
         def fill(place: int, row: int) -> None:
-            pixels[place] = decode_again(source, row, lambda raw: decode(raw, target))
+            pixels[place] = decode_again(source, row, digests[row], lambda raw: decode(raw, target))
 
         with ThreadPoolExecutor(decoding_threads(), "decode") as pool:
             list(pool.map(fill, range(len(rows)), rows.tolist()))
         return pixels
 
-    def _map_pixels(self) -> np.ndarray | None:
-        shape = (self._stored, *self.inventory.image_format.stored_shape)
-        return np.asarray(np.memmap(self.folder / _PIXELS, np.uint8, "r", shape=shape)) if self._stored else None
-
-    # A DataLoader's spawned workers map the file again, where pickle would copy it.
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_pixels": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._pixels = self._map_pixels()
+    def _check_without_checksums(self) -> None:
+        """Release 0.1.0 wrote none. The usual damage is zeros, and those can be seen."""
+        rows = self.inventory.rows
+        if self._pixels is None or (np.diff(rows) <= 0).any():
+            raise ValueError(f"{INDEX} is damaged or outdated")
+        some = rows[:: math.ceil(len(rows) / _LOOKED_AT_FOR_BLANKS)]
+        if (blank := sum(not image.any() for image in self._read(some))) == len(some):
+            raise ValueError(f"{PIXELS} holds only zeros")
+        if blank:
+            self.inventory.notes.append(
+                f"{blank} of {len(some)} images that were looked at are all black. If the originals are not, "
+                f"'{self.folder}' is damaged: delete it, and prepare the data again."
+            )
 
 
 class PreparedSource(Source):

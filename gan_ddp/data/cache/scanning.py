@@ -31,6 +31,7 @@ class Inventory:
     notes: list[str]
     rows: np.ndarray  # The source's index of each usable image.
     labels: np.ndarray
+    digests: np.ndarray | None  # Of each raw image, by the source's index.
 
 
 def decoding_threads() -> int:
@@ -48,7 +49,12 @@ def scan(source: Source, target: ImageFormat, keep: Callable[[int, np.ndarray], 
     content = repr((target.resolution, target.channels, target.fit, class_names)).encode()
     fingerprint = hashlib.sha256(content + digests[rows].tobytes() + labels.tobytes()).hexdigest()[:32]
     skipped = [faults[index] for index in sorted(faults)]
-    return Inventory(target, source.channels, class_names, fingerprint, skipped, list(source.notes), rows, labels)
+    notes = list(source.notes)
+    return Inventory(target, source.channels, class_names, fingerprint, skipped, notes, rows, labels, digests)
+
+
+def digest_of(raw: RawImage) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(raw if isinstance(raw, bytes) else raw.tobytes()).digest(), np.uint8, 8)
 
 
 def decode_each(
@@ -113,8 +119,7 @@ def _decode_all(
         if isinstance(raw, str):
             return raw
         try:
-            digest = hashlib.sha256(raw if isinstance(raw, bytes) else raw.tobytes()).digest()
-            return decoder(raw), np.frombuffer(digest, np.uint8, 8)
+            return decoder(raw), digest_of(raw)
         except UnusableImage as error:
             return str(error)
 

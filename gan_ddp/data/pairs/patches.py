@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from gan_ddp.config.schema import spelled
+from gan_ddp.data.cache.frames import StoredFrame
 from gan_ddp.data.cache.scanning import decoding_threads
 from gan_ddp.data.decoding import as_image
 from gan_ddp.data.pairs.degradation import Draws, degrade, shrink
@@ -71,6 +72,10 @@ class Patches(TrainingSet):
         inputs = None if self.input_shape is None else _stack([crop[1] for crop in crops], self.input_shape)
         return Samples(items, torch.zeros(len(chosen), dtype=torch.int64, device="cpu"), inputs)
 
+    def files(self) -> dict[str, tuple[str, str]]:
+        sides = zip(self._parts, ("", " (input)"), strict=False)
+        return {name + side: (digest, "") for part, side in sides for name, digest in part.frames.files().items()}
+
     def _item(self, index: int, seed: int | None) -> list[np.ndarray]:
         """The target, and then any input."""
         index, cropping = range(len(self))[index], self._cropping
@@ -106,14 +111,15 @@ class Patches(TrainingSet):
             crops.append(shrink(crops[0], cropping.scale) if is_bicubic else degrade(crops[0], cropping.scale, draws))
         return crops
 
-    def _read(self, part: Selection, place: int, seed: int) -> np.ndarray:
+    def _read(self, part: Selection, place: int, seed: int) -> np.ndarray | StoredFrame:
         frame, (_, height, width) = part.frames.read(part.rows[place], seed), self.item_shape
         if self.input_shape is None and self.is_images and (frame.shape[0] < height or frame.shape[1] < width):
-            return np.atleast_3d(np.asarray(ImageOps.cover(as_image(frame), (width, height), Image.Resampling.BICUBIC)))
+            whole = as_image(frame[:, :])
+            return np.atleast_3d(np.asarray(ImageOps.cover(whole, (width, height), Image.Resampling.BICUBIC)))
         return frame
 
 
-def _cut(frame: np.ndarray, corner: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+def _cut(frame: np.ndarray | StoredFrame, corner: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
     (top, left), (channels, height, width) = corner, shape
     crop = frame[top : top + height, left : left + width]
     if crop.shape[2] == channels:

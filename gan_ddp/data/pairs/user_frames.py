@@ -62,6 +62,9 @@ class UserFrames:
     def digest(self, rows: list[int]) -> bytes:
         return repr((self._items.data.fingerprint, self._column, rows)).encode()
 
+    def files(self) -> dict[str, str]:
+        return {}
+
     def read(self, row: int, seed: int) -> np.ndarray:
         return self._frame(row, seed).pixels
 
