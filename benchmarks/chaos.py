@@ -1,96 +1,136 @@
 """Kill a 2-rank run again and again at random moments, and compare its end with an undisturbed run's.
 
-python benchmarks/chaos.py [--kills 30] [--seed 0]
+python benchmarks/chaos.py [generate|translate] [--kills 200] [--torchrun-every 20] [--seed 0]
 """
 
 import argparse
+import os
 import random
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from signal import SIGHUP, SIGKILL, SIGTERM
 
 import psutil
-from harness import TORCHRUN, TRAIN, compare_runs, read_metrics
+from harness import ROOT, TORCHRUN, TRAIN, compare_runs, read_metrics
 
-from gan_ddp.runs.checkpoint_file import list_checkpoints
+from gan_ddp.cli.main import main as gan_ddp_main
+from gan_ddp.runs.checkpoint_file import list_checkpoints, read_checkpoint
 
-# Small, but with every kind of state, and saving so often that many kills fall inside a save.
-RECIPE = [
-    "model.args.width=8",
-    "data={resolution: 16, flip: true, conditional: true}",
-    "augment={name: ada, groups: [blit, color], probability: 0.2, ramp_images: 2000}",
-    "loss.regularizers={r1: {every: 4}, lecam: {}}",
-    "schedule={name: plateau, metric: loss/g, patience: 10, factor: 0.8}",
-    "train={batch_size: 16, micro_batch_size: 4, device: cpu, timeout_seconds: 60}",
-    "checkpoint.every=2",
+sys.path.append(str(ROOT / "tests"))
+from launching import Job  # Its ranks are forked from a process that has imported torch, which saves most of a launch.
+
+# Small, but with every kind of state, and saving and evaluating so often that many kills fall inside those.
+RECIPES = {
+    "generate": [
+        "model.args.width=4",
+        "data={resolution: 16, flip: true, conditional: true}",
+        "augment={name: ada, groups: [blit], probability: 0.2, ramp_images: 2000}",
+        "loss.regularizers={r1: {every: 4}, lecam: {}}",
+        "schedule={name: plateau, patience: 10, factor: 0.8}",
+    ],
+    "translate": [
+        "--config=pix2pix",
+        "data={resolution: 16, source: 'builtin:fashion', inputs: 'builtin:fashion', flip: true}",
+        "task.backbone=null",
+        "model.args={width: 2, norm: instance}",
+    ],
+}
+COMMON = [
+    "train={batch_size: 4, device: cpu, threads: 1, precision: fp32, replay: true, timeout_seconds: 60}",
+    "checkpoint.every=4",
     "log={every: 3, sample_every: 20}",
-    "eval={every: 50, samples: 64}",
+    "eval={every: 10, samples: 32, batch_size: 8}",
 ]
-STEPS_A_KILL = 10
+STEPS_A_KILL = 6
 
 
-def launch(run_dir: Path, steps: int) -> subprocess.Popen[bytes]:
-    command = [
-        *TORCHRUN,
-        "--standalone",
-        "--nproc-per-node=2",
-        TRAIN,
-        *RECIPE,
-        f"train.steps={steps}",
-        f"run.dir={run_dir}",
-    ]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+class Launch:
+    def __init__(self, arguments: list[str], by_torchrun: bool) -> None:
+        self._agent = self._job = None
+        if by_torchrun:
+            command = [*TORCHRUN, "--standalone", "--nproc-per-node=2", TRAIN, *arguments]
+            self._agent = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        else:
+            self._job = Job(gan_ddp_main, ["train", *arguments], ranks=2)
+
+    def processes(self) -> dict[str, int]:
+        if self._job:
+            return {f"rank {rank}": process.pid for rank, process in enumerate(self._job.processes)}
+        ranks = {f"rank {rank.environ()['RANK']}": rank.pid for rank in psutil.Process(self._agent.pid).children()}
+        return ranks | {"torchrun": self._agent.pid}
+
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            if not (self._job.processes[0].is_alive() if self._job else self._agent.poll() is None):
+                raise SystemExit(f"FAILED: a launch ended before it was killed:\n{self.finish()}")
+            time.sleep(0.002)
+
+    def finish(self) -> str:
+        """Wait for all its processes, and return what they printed."""
+        if self._job:
+            for process in self._job.processes:
+                process.join()
+            return self._job.output
+        return self._agent.communicate()[0].decode()
 
 
 def newest_step(run_dir: Path) -> int:
     return max((int(path.stem[5:]) for path in list_checkpoints(run_dir)), default=0)
 
 
-def kill_once(run_dir: Path, steps: int, chance: random.Random) -> str:
-    victim, target = (
-        chance.choice(["rank 0", "rank 1", "the launcher", "all"]),
-        newest_step(run_dir) + chance.randrange(8),
-    )
-    delay, aim_at_save = chance.uniform(0, 0.1), chance.random() < 0.3
-    launched_at, launcher = time.time(), launch(run_dir, steps)
-    config = run_dir / "config.yaml"
-    while not (config.exists() and config.stat().st_mtime > launched_at and newest_step(run_dir) >= target):
-        if launcher.poll() is not None:
-            raise SystemExit("FAILED: a launch ended before it was killed.")
-        time.sleep(0.01)
-    ranks = {f"rank {rank.environ()['RANK']}": rank for rank in psutil.Process(launcher.pid).children()}
-    time.sleep(delay)
-    while aim_at_save and not any((run_dir / "checkpoints").glob(".*.partial")) and launcher.poll() is None:
-        time.sleep(0.001)
-    everyone = ranks | {"the launcher": psutil.Process(launcher.pid)}
-    for process in everyone.values() if victim == "all" else [everyone[victim]]:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    launcher.wait()
-    return victim
+def kill_once(launch: Launch, run_dir: Path, at_step: int, chance: random.Random) -> list[str]:
+    """Returns what there is to tell about the kill."""
+    launched_at, config, saving = time.time(), run_dir / "config.yaml", "checkpoints/.*.partial"
+    launch.wait_until(lambda: config.exists() and config.stat().st_mtime > launched_at)
+    processes, number = launch.processes(), chance.choice([SIGKILL, SIGTERM, SIGHUP])
+    victim = chance.choice([*sorted(processes), "all"])
+    launch.wait_until(lambda: newest_step(run_dir) >= at_step)
+    time.sleep(chance.uniform(0, 0.1))
+    if chance.random() < 0.25:
+        launch.wait_until(lambda: any(run_dir.glob(saving)))
+    for pid in processes.values() if victim == "all" else [processes[victim]]:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+    output = launch.finish()
+
+    step, logged = newest_step(run_dir), max((line["step"] for line in read_metrics(run_dir)), default=0)
+    if number != SIGKILL and logged > step:
+        raise SystemExit(f"FAILED: after {number.name} to {victim}, step {logged} is lost:\n{output}")
+    facts = {
+        "under torchrun": "torchrun" in processes,
+        "left half a checkpoint": any(run_dir.glob(saving)),
+        "left an evaluation to be made": step and "unscored" in read_checkpoint(list_checkpoints(run_dir)[-1]),
+    }
+    return [number.name, f"to {victim}", *(fact for fact, holds in facts.items() if holds)]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", nargs="?", choices=RECIPES, default="translate")
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--torchrun-every", type=int, default=20, help="the other launches are forked")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    chance, steps, victims, half_written = random.Random(args.seed), STEPS_A_KILL * args.kills + 50, Counter(), 0
+    os.environ["OMP_NUM_THREADS"] = "1"
+    chance, tally = random.Random(args.seed), Counter[str]()
+    recipe = [*RECIPES[args.task], *COMMON, f"train.steps={STEPS_A_KILL * args.kills + 99}"]
     with tempfile.TemporaryDirectory() as folder:
         calm, rough = Path(folder) / "calm", Path(folder) / "rough"
         for kill in range(1, args.kills + 1):
-            victims[victim := kill_once(rough, steps, chance)] += 1
-            half_written += any((rough / "checkpoints").glob(".*.partial"))
-            print(
-                f"kill {kill}: {victim}, saved to step {newest_step(rough)}, {len(read_metrics(rough))} log lines",
-                flush=True,
-            )
-        if launch(rough, steps).wait() or launch(calm, steps).wait():
-            raise SystemExit("FAILED: an undisturbed launch did not finish.")
-        print(f"After SIGKILLs to {dict(victims)}, {half_written} of them in mid-save, {compare_runs(calm, rough)}.")
+            launch = Launch([*recipe, f"run.dir={rough}"], by_torchrun=kill % args.torchrun_every == 0)
+            tally.update(facts := kill_once(launch, rough, STEPS_A_KILL * (kill - 1), chance))
+            print(f"kill {kill}: {', '.join(facts)}; saved to step {newest_step(rough)}", flush=True)
+        for run_dir in (rough, calm):
+            output = Launch([*recipe, f"run.dir={run_dir}"], by_torchrun=False).finish()
+            if "Finished at" not in output or "Updates are replayed" not in output:
+                raise SystemExit(f"FAILED: an undisturbed launch did not finish:\n{output}")
+        print(f"After {args.kills} kills ({dict(sorted(tally.items()))}), {compare_runs(calm, rough)}.")
 
 
 if __name__ == "__main__":

@@ -73,8 +73,12 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def compare_runs(first: Path, second: Path) -> str:
-    """Exit unless the last checkpoints, and the logs apart from their speeds, are the same bit for bit."""
-    states = [read_checkpoint(list_checkpoints(run)[-1]) for run in (first, second)]
+    """Exit unless the last and best checkpoints, the grids, and the logs but for their speeds, are identical."""
+    states = [
+        [read_checkpoint(path) for path in [list_checkpoints(run)[-1], *run.glob("checkpoints/best*")]]
+        for run in (first, second)
+    ]
+    grids = [{path.name: path.read_bytes() for path in run.glob("samples/*")} for run in (first, second)]
     tensors = 0
 
     def same(a: Any, b: Any) -> bool:
@@ -92,6 +96,9 @@ def compare_runs(first: Path, second: Path) -> str:
         raise SystemExit("FAILED: the checkpoints differ.")
     if not same(read_metrics(first), read_metrics(second)):
         raise SystemExit("FAILED: metrics.jsonl differs.")
+    if grids[0] != grids[1]:
+        raise SystemExit("FAILED: the sample grids differ.")
     return (
-        f"all {tensors} tensors of step {states[0]['step']} and all {len(read_metrics(first))} log lines are identical"
+        f"all {tensors} tensors of steps {[state['step'] for state in states[0]]}, {len(grids[0])} grids and "
+        f"{len(read_metrics(first))} log lines are identical"
     )

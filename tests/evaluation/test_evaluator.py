@@ -134,6 +134,8 @@ def test_real_features_are_cached_until_the_data_or_the_extractor_changes(cache,
     (file,) = cache.glob("features/*.safetensors")
     file.write_bytes(file.read_bytes()[:100])
     assert real_samples_extracted(Items(points(70))) == (70, scores)
+    file.write_bytes(file.read_bytes()[:-40] + bytes(40))
+    assert real_samples_extracted(Items(points(70))) == (70, scores)
     assert real_samples_extracted(Items(points(70), fingerprint="other"))[0] == 70
     monkeypatch.setattr(Projector, "gain", 2.0)  # As if its code were edited.
     assert real_samples_extracted(Items(points(70)))[0] == 70
