@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
@@ -46,7 +47,7 @@ class _Forgiving:
             yield
         except OSError:
             # Or the text left in its buffer would fail again as Python exits, and change the exit status.
-            with suppress(OSError), open(os.devnull, "wb") as null:
+            with suppress(OSError), Path(os.devnull).open("wb") as null:
                 os.dup2(null.fileno(), self._stream.fileno())
 
 

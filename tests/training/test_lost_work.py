@@ -158,7 +158,12 @@ def disturbed_evaluation(argv, at, deed):
 def test_evaluations_that_are_cut_short_lose_nothing_and_are_made_again(tmp_path):
     options = [*SCORED, "model.args.norm=true", "schedule={name: plateau, patience: 0, threshold: 0.5}", "log.every=3"]
     broken, whole = tmp_path / "broken", tmp_path / "whole"
-    for at, deed, statuses in [(2, "error", [1, 1]), (4, "SIGTERM", [0, 0]), (6, "SIGKILL", [1, -9]), (8, "SIGHUP", [0, 0])]:
+    for at, deed, statuses in [
+        (2, "error", [1, 1]),
+        (4, "SIGTERM", [0, 0]),
+        (6, "SIGKILL", [1, -9]),
+        (8, "SIGHUP", [0, 0]),
+    ]:
         job = Job(disturbed_evaluation, ["train", *options, f"run.dir={broken}"], at, deed, ranks=2)
         assert job.wait() == statuses, job.output
         assert latest(broken)["step"] == at and "Finished" not in job.output

@@ -1,5 +1,6 @@
 """The file of decoded pixels. All that is read from it is held to a checksum."""
 
+import io
 import os
 import weakref
 import zipfile
@@ -15,7 +16,8 @@ import numpy as np
 from gan_ddp.errors import UserError
 
 PIXELS, INDEX, CHECKS = "pixels.u8", "index.npy", "checks.npz"
-DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile)  # What opening a bad folder raises.
+# What opening a damaged folder raises.
+DAMAGE = (OSError, ValueError, LookupError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _BYTES_CHECKED_AT_OPENING, _BYTES_A_SEEK = 64 * 2**20, 256 * 2**10
 
 
@@ -32,8 +34,8 @@ def read_check(folder: Path, name: str) -> np.ndarray | None:
     """None for a folder of release 0.1.0, which wrote no checks."""
     if not (folder / CHECKS).exists():
         return None
-    with (folder / CHECKS).open("rb") as file, np.lib.npyio.NpzFile(file) as checks:
-        return checks[name]
+    with zipfile.ZipFile(folder / CHECKS) as checks:  # `np.load` would parse the bytes before they are checked.
+        return np.load(io.BytesIO(checks.read(f"{name}.npy")))
 
 
 def read_index(folder: Path) -> np.ndarray:
