@@ -10,7 +10,7 @@ from torch import nn
 
 from gan_ddp import console
 from gan_ddp.errors import UserError
-from gan_ddp.runs.checkpoint_file import DamagedCheckpoint, list_checkpoints, read_checkpoint
+from gan_ddp.runs.checkpoint_file import BEST, DamagedCheckpoint, list_checkpoints, read_checkpoint
 from gan_ddp.stored.description import Description, StoredModel
 from gan_ddp.stored.esrgan_weights import read_esrgan
 from gan_ddp.stored.export_file import read_export
@@ -97,7 +97,7 @@ def names_a_model(name: str) -> bool:
 def read_model(model: str | os.PathLike[str]) -> StoredModel:
     """A MODEL's tensors and description. Nothing is built or imported."""
     path = Path(model).expanduser()
-    if path.is_dir() and (checkpoints := list_checkpoints(path)):
+    if path.is_dir() and (checkpoints := list_checkpoints(path) or list(path.glob(f"checkpoints/{BEST}"))):
         return _read_newest(checkpoints)
     if not path.is_file() and str(model) in list_pretrained():
         path = PRETRAINED / f"{model}.safetensors"
