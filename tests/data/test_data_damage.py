@@ -83,7 +83,7 @@ def test_damaged_prepared_data_is_named_and_left_alone(photos, tmp_path, name):
     zero(tmp_path / "ready" / name, 128)
     with pytest.raises(UserError, match=r"prepared data in '.*ready'"):
         load_dataset(tmp_path / "ready", 8)
-    assert len(os.listdir(tmp_path / "ready")) == 4
+    assert len(list(tmp_path.glob("ready/*"))) == 4
 
 
 def test_released_prepared_data_has_no_checksums_but_its_zeros_are_seen(tmp_path, capsys):

@@ -93,7 +93,8 @@ def test_resuming_on_changed_data_names_the_files_and_offers_the_weights(tmp_pat
         train(tmp_path / "run", *options)
     files = "7 added: b/20.png, b/21.png, b/22.png, b/23.png, b/24.png, ...; 1 removed: b/3.png; 1 changed: a/2.png"
     assert f"({files})" in str(refusal.value)
-    assert (offer := f"run.init_from={tmp_path / 'run'}") in str(refusal.value)
+    offer = f"run.init_from={tmp_path / 'run'}"
+    assert offer in str(refusal.value)
     train(tmp_path / "new", *options, offer, "train.steps=1")
 
 
