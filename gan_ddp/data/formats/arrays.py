@@ -1,5 +1,6 @@
 """Images stacked in one array: `.npy` and `.npz` files."""
 
+import mmap
 import struct
 import zipfile
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gan_ddp.data import colour
-from gan_ddp.data.decoding import RawImage
+from gan_ddp.data.decoding import RawImage, UnusableImage
 from gan_ddp.data.formats.containers import READ_ERRORS
 from gan_ddp.data.source import Labels, Source
 from gan_ddp.errors import UserError, suggest
@@ -33,8 +34,20 @@ class ImageArray(Source):
         return len(self._images)
 
     def read(self, index: int) -> RawImage:
-        image = np.asarray(self._images[index])
+        image = _copy_of(self._images[index])
         return image if image.dtype == np.uint8 else colour.to_bytes(image, *self._range)
+
+
+def _copy_of(view: np.ndarray) -> np.ndarray:
+    """Touching the map of a file that has been cut short would kill the process."""
+    owner: object = view
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(view, np.memmap) and isinstance(owner, mmap.mmap):
+        start = view.offset - view.offset % mmap.ALLOCATIONGRANULARITY
+        if owner.size() < start + len(owner):
+            raise UnusableImage(f"'{view.filename}' is cut short")
+    return np.array(view)
 
 
 def _channels_last(images: np.ndarray, title: str) -> np.ndarray:
