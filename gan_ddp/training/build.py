@@ -91,11 +91,10 @@ def assemble(
     phases = plan_phases(generator, discriminator, parts.objective, train)
 
     seed, device, task = config.run.seed, precision.device, parts.objective.task
-    batches = Batches(
-        parts.data, seed, shard.batch_size, shard.rows, config.data.flip, device, precision.dtype, ahead=train.d_steps
-    )
+    count, flip = train.d_steps + train.g_takes_new_reals, config.data.flip
+    batches = Batches(parts.data, seed, shard.batch_size, shard.rows, flip, device, precision.dtype, ahead=count)
     cleanup.callback(batches.close)
-    feed = Feed(batches, shard, train.d_steps + train.g_takes_new_reals, seed, bool(parts.num_classes))
+    feed = Feed(batches, shard, count, seed, bool(parts.num_classes))
     exercise = Probe(task, parts.data, device).exercise(bool(parts.num_classes))
     ema = AveragedGenerator(
         generator, shard.batch_size, **dict(config.ema), exercise=exercise, spare=parts.spare_generator

@@ -84,7 +84,7 @@ class Feed:
 
     def on_step(self, run: Any) -> None:
         with record_function("data"):
-            for turn in range(0 if run.at_last_step else self.d_steps):
+            for turn in range(0 if run.at_last_step else self.batches_a_step):
                 if (position := self._position + turn * self.shard.batch_size) not in self._fetched:
                     self._fetched[position] = self._fetch(position, TrainingError)
 
