@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from gan_ddp.errors import UserError
 from gan_ddp.models.convolution import conv2d
 
 
@@ -14,6 +15,16 @@ def tapered_widths(resolution: int, width: int, taper_from: int) -> list[int]:
 def first_map(features: Tensor, base: tuple[int, int]) -> Tensor:
     """A projected latent as N x C x H x W, channels-last."""
     return features.unflatten(1, (*base, -1)).permute(0, 3, 1, 2)
+
+
+def one_for_each(values: int | list[int], count: int, argument: str) -> list[int]:
+    """A model's argument that is one number, or a list with an entry for each of its levels."""
+    if isinstance(values, list) and len(values) != count:
+        raise UserError(
+            f"'model.args.{argument}' has {len(values)} entries, and the net has {count} levels at this "
+            "data.resolution. Give one for each."
+        )
+    return values if isinstance(values, list) else [values] * count
 
 
 def require_labels(labels: Tensor | None) -> Tensor:

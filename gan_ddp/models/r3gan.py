@@ -2,14 +2,15 @@
 
 import math
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.config.schema import PositiveCount
+from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models.convolution import widen, without_autocast
-from gan_ddp.models.layers import Conv, per_channel, require_labels, tapered_widths
+from gan_ddp.models.layers import Conv, one_for_each, per_channel, require_labels, tapered_widths
+from gan_ddp.models.pyramid import pyramid
 from gan_ddp.models.resampling import bilinear_down, bilinear_up
 
 SLOPE = 0.2
@@ -17,38 +18,66 @@ Layer = TypeVar("Layer", bound=nn.Conv2d | nn.Linear)
 
 
 def build(
-    resolution: int,
+    resolution: Resolution,
     channels: int,
     num_classes: int,
     width: PositiveCount = 768,
     latent_dim: PositiveCount = 64,
-    blocks: PositiveCount = 2,
-    group_size: PositiveCount = 16,
+    blocks: PositiveCount | list[PositiveCount] = 2,
+    group_size: PositiveCount | list[PositiveCount] = 16,
     taper_from: PositiveCount = 32,
+    widths: list[PositiveCount] | None = None,
+    expansion: PositiveCount = 2,
+    embedding_dim: PositiveCount | None = None,
+    projection_dim: PositiveCount | None = None,
 ) -> tuple[nn.Module, nn.Module]:
     """Inverted bottlenecks with grouped convolutions and bilinear resampling, and no normalisation.
 
     Each size has `blocks` residual blocks, whose 3x3 convolutions mix up to `group_size` channels.
     """
-    widths = tapered_widths(resolution, width, taper_from)
+    sizes = pyramid("r3gan", resolution)
+    levels = sizes.doublings + 1
+    widths = one_for_each(widths or tapered_widths(sizes.nominal_side, width, taper_from), levels, "widths")
+    blocks, group_size = one_for_each(blocks, levels, "blocks"), one_for_each(group_size, levels, "group_size")
+    stages = [Stage(*each, expansion, sum(blocks)) for each in zip(widths, blocks, group_size, strict=True)]
     return (
-        Generator(latent_dim, widths, blocks, group_size, channels, num_classes),
-        Discriminator(widths[::-1], blocks, group_size, channels, num_classes),
+        Generator(latent_dim, sizes.base, stages, channels, num_classes, embedding_dim or latent_dim),
+        Discriminator(sizes.base, stages[::-1], channels, num_classes, projection_dim or widths[0]),
     )
 
 
+class Stage(NamedTuple):
+    """The blocks at one size. `depth` counts those of the whole net."""
+
+    width: int
+    length: int
+    group_size: int
+    expansion: int
+    depth: int
+
+    def blocks(self) -> list[nn.Module]:
+        return [Block(self.width, self.group_size, self.depth, self.expansion) for _ in range(self.length)]
+
+
 class Generator(nn.Module):
-    """The latent scales a learned 4x4 map, channel by channel."""
+    """The latent scales a learned first map, channel by channel."""
 
     def __init__(
-        self, latent_dim: int, widths: list[int], blocks: int, group_size: int, channels: int, num_classes: int
+        self,
+        latent_dim: int,
+        base: tuple[int, int],
+        stages: list[Stage],
+        channels: int,
+        num_classes: int,
+        embedding_dim: int,
     ) -> None:
         super().__init__()
-        self.latent_dim = latent_dim
-        self.embed = _embedding(num_classes, latent_dim, gain=1.0)
-        self.project = _initialised(nn.Linear(latent_dim * (2 if num_classes else 1), widths[0], bias=False))
-        self.basis = nn.Parameter(torch.randn(widths[0], 4, 4))
-        self.stages = nn.ModuleList(_stage(width, blocks, group_size, len(widths)) for width in widths)
+        self.latent_dim, widths = latent_dim, [stage.width for stage in stages]
+        self.embed = _embedding(num_classes, embedding_dim, gain=1.0)
+        inputs = latent_dim + embedding_dim if num_classes else latent_dim
+        self.project = _initialised(nn.Linear(inputs, widths[0], bias=False))
+        self.basis = nn.Parameter(torch.randn(widths[0], *base))
+        self.stages = nn.ModuleList(nn.Sequential(*stage.blocks()) for stage in stages)
         self.transitions = nn.ModuleList(_transition(*pair) for pair in pairwise(widths))
         self.to_image = _initialised(Conv(widths[-1], channels, 1, bias=False))
 
@@ -63,22 +92,22 @@ class Generator(nn.Module):
 
 
 class Discriminator(nn.Module):
-    """Each channel's 4x4 map is matched against a learned one. Labels enter by projection."""
+    """Each channel's last map is matched against a learned one. Labels enter by projection."""
 
     takes_parts = True
 
-    def __init__(self, widths: list[int], blocks: int, group_size: int, channels: int, num_classes: int) -> None:
+    def __init__(
+        self, base: tuple[int, int], stages: list[Stage], channels: int, num_classes: int, projection_dim: int
+    ) -> None:
         super().__init__()
-        width = widths[-1]
-        self.from_image = _initialised(Conv(channels, widths[0], 1, bias=False))
-        self.stages = nn.ModuleList()
-        for inputs, outputs in pairwise([widths[0], *widths]):
-            self.stages.append(
-                nn.Sequential(_transition(inputs, outputs), *_stage(outputs, blocks, group_size, len(widths)))
-            )
-        self.basis = Match(width)
-        self.score = _initialised(nn.Linear(width, width if num_classes else 1, bias=False))
-        self.embed = _embedding(num_classes, width, gain=width**-0.5)
+        self.from_image = _initialised(Conv(channels, stages[0].width, 1, bias=False))
+        self.stages = nn.ModuleList(
+            nn.Sequential(_transition(before.width, stage.width), *stage.blocks())
+            for before, stage in pairwise([stages[0], *stages])
+        )
+        self.basis = Match(stages[-1].width, base)
+        self.score = _initialised(nn.Linear(stages[-1].width, projection_dim if num_classes else 1, bias=False))
+        self.embed = _embedding(num_classes, projection_dim, gain=projection_dim**-0.5)
 
     def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> Tensor:
         x = self.from_image(x)
@@ -95,9 +124,9 @@ class Block(nn.Module):
     Fixup initialisation stands in for normalisation: the block starts as the identity, with small inner weights.
     """
 
-    def __init__(self, width: int, group_size: int, depth: int) -> None:
+    def __init__(self, width: int, group_size: int, depth: int, expansion: int = 2) -> None:
         super().__init__()
-        inner = 2 * width
+        inner = expansion * width
         groups = inner // math.gcd(inner, group_size)
         gain = nn.init.calculate_gain("leaky_relu", SLOPE) * depth**-0.25
         self.expand = _initialised(Conv(width, inner, 1, slope=SLOPE), gain)
@@ -109,18 +138,14 @@ class Block(nn.Module):
 
 
 class Match(nn.Module):
-    """A depthwise 4x4 convolution of a 4x4 map. It has one position, so it is a weighted sum."""
+    """A depthwise convolution as large as its map. It has one position, so it is a weighted sum."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, size: tuple[int, int]) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(width, 4, 4) / 4)
+        self.weight = nn.Parameter(torch.randn(width, *size) / math.prod(size) ** 0.5)
 
     def forward(self, x: Tensor) -> Tensor:
         return (widen(x) * self.weight).sum((2, 3))
-
-
-def _stage(width: int, blocks: int, group_size: int, stages: int) -> nn.Sequential:
-    return nn.Sequential(*(Block(width, group_size, blocks * stages) for _ in range(blocks)))
 
 
 def _transition(inputs: int, outputs: int) -> nn.Module:

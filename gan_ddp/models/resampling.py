@@ -25,23 +25,23 @@ def conv_then_pool(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def average_pool(x: Tensor) -> Tensor:
-    return _linear(x, partial(F.avg_pool2d, kernel_size=2), lambda grad: _repeat(grad / 4))
+    return linear_map(x, partial(F.avg_pool2d, kernel_size=2), lambda grad: _repeat(grad / 4))
 
 
 def bilinear_up(x: Tensor) -> Tensor:
     """Double the size, with zeros beyond the border."""
-    return _linear(x, partial(_spread, gain=4), partial(_gather, gain=4))
+    return linear_map(x, partial(_spread, gain=4), partial(_gather, gain=4))
 
 
 def bilinear_down(x: Tensor) -> Tensor:
     """Halve the size, with zeros beyond the border."""
-    return _linear(x, partial(_gather, gain=1), partial(_spread, gain=1))
+    return linear_map(x, partial(_gather, gain=1), partial(_spread, gain=1))
 
 
 def blur(x: Tensor, padding: int, gain: float = 1) -> Tensor:
     """The bilinear filter alone, to go before a strided convolution or after a transposed one."""
     filtered = partial(_filter, taps=4, gain=gain)
-    return _linear(x, partial(filtered, padding=padding), partial(filtered, padding=3 - padding))
+    return linear_map(x, partial(filtered, padding=padding), partial(filtered, padding=3 - padding))
 
 
 def _box_sum(weight: Tensor) -> Tensor:
@@ -67,7 +67,8 @@ def _filter(x: Tensor, taps: int, gain: float, padding: int, stride: int = 1) ->
     return apply_filter(x, Filter(taps, gain, padding, stride))
 
 
-def _linear(x: Tensor, apply: Map, transpose: Map) -> Tensor:
+def linear_map(x: Tensor, apply: Map, transpose: Map) -> Tensor:
+    """`apply(x)`, for a map without weights. Its gradients need nothing saved."""
     x = x.to(memory_format=torch.channels_last)  # A gradient in the other layout would slow every sum that it meets.
     with without_autocast(x):
         return _LinearMap.apply(x, apply, transpose) if uses_own_gradients() else apply(x)
@@ -90,4 +91,4 @@ class _LinearMap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         apply, transpose = ctx.maps
-        return _linear(grad, transpose, apply), None, None
+        return linear_map(grad, transpose, apply), None, None

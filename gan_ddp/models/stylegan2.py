@@ -1,22 +1,24 @@
 """StyleGAN2 (Karras et al., arXiv:1912.04958), as configured for ADA (Karras et al., arXiv:2006.06676)."""
 
+from functools import partial
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gan_ddp.config.schema import Fraction, PositiveCount
+from gan_ddp.config.schema import Fraction, Positive, PositiveCount, Resolution
 from gan_ddp.models.convolution import compute_dtype, without_autocast
-from gan_ddp.models.layers import require_labels, tapered_widths
-from gan_ddp.models.resampling import bilinear_down, bilinear_up
-from gan_ddp.models.stylegan2_layers import Dense, EqualisedConv, StyledConv, ToImage, append_deviation
+from gan_ddp.models.layers import one_for_each, require_labels, tapered_widths
+from gan_ddp.models.pyramid import Pyramid, pyramid
+from gan_ddp.models.resampling import bilinear_up
+from gan_ddp.models.stylegan2_discriminator import Discriminator, Variant
+from gan_ddp.models.stylegan2_layers import Mapping, StyledConv, ToImage
 
 MEAN_STYLE_DECAY = 0.995
 
 
 def build(
-    resolution: int,
+    resolution: Resolution,
     channels: int,
     num_classes: int,
     width: PositiveCount = 512,
@@ -26,39 +28,38 @@ def build(
     deviation_group: PositiveCount = 4,
     residual: bool | None = None,
     taper_from: PositiveCount = 32,
+    widths: list[PositiveCount] | None = None,
+    style_dim: PositiveCount | None = None,
+    clamp: Positive | None = None,
+    discriminator: Variant | None = None,
 ) -> tuple[nn.Module, nn.Module]:
     """A mapping net and modulated convolutions with noise; D has minibatch deviation.
 
     By default latents and styles are as long as `width`, but at least 64, and D is residual above 32x32.
     """
-    widths = tapered_widths(resolution, width, taper_from)
-    mapping = Mapping(latent_dim or max(width, 64), mapping_layers, num_classes)
-    residual = resolution > 32 if residual is None else residual
+    sizes = pyramid("stylegan2", resolution)
+    widths = one_for_each(
+        widths or tapered_widths(sizes.nominal_side, width, taper_from), sizes.doublings + 1, "widths"
+    )
+    latent_dim = latent_dim or max(width, 64)
+    mapping = TrackedMapping(latent_dim, style_dim or latent_dim, mapping_layers, num_classes)
+    residual = sizes.nominal_side > 32 if residual is None else residual
     return (
-        Generator(mapping, widths, channels, style_mixing),
-        Discriminator(widths[::-1], channels, num_classes, deviation_group, residual),
+        Generator(mapping, sizes, widths, channels, style_mixing, clamp),
+        Discriminator(sizes, widths, channels, num_classes, deviation_group, residual, discriminator or Variant()),
     )
 
 
-class Mapping(nn.Module):
-    """From a latent and a class to a style, learning a hundred times slower than the rest."""
+class TrackedMapping(Mapping):
+    """It keeps a mean style for each class, so that truncation does not pull a sample out of its class."""
 
     style_sums: Tensor
     style_counts: Tensor
 
-    def __init__(self, dim: int, depth: int, num_classes: int) -> None:
-        super().__init__()
-        self.dim = dim
-        self.embed = nn.Embedding(num_classes, dim) if num_classes else None
-        sizes = [2 * dim if num_classes else dim] + [dim] * depth
-        self.layers = nn.Sequential(*(Dense(*pair, activate=True, rate=0.01) for pair in pairwise(sizes)))
-        # One mean for each class, so that truncation does not pull a sample out of its class.
+    def __init__(self, latent_dim: int, dim: int, depth: int, num_classes: int) -> None:
+        super().__init__(latent_dim, dim, depth, num_classes)
         self.register_buffer("style_sums", torch.zeros(max(num_classes, 1), dim))
         self.register_buffer("style_counts", torch.zeros(max(num_classes, 1), 1))
-
-    def forward(self, z: Tensor, labels: Tensor | None) -> Tensor:
-        inputs = [z] if self.embed is None else [z, self.embed(require_labels(labels))]
-        return self.layers(torch.cat([x * (x.square().mean(1, keepdim=True) + 1e-8).rsqrt() for x in inputs], dim=1))
 
     @torch.no_grad()
     def track(self, w: Tensor, labels: Tensor | None) -> None:
@@ -79,16 +80,25 @@ class Mapping(nn.Module):
 class Generator(nn.Module):
     """Each size adds its own image to the upsampled sum of the smaller ones."""
 
-    def __init__(self, mapping: Mapping, widths: list[int], channels: int, style_mixing: float) -> None:
+    def __init__(
+        self,
+        mapping: TrackedMapping,
+        sizes: Pyramid,
+        widths: list[int],
+        channels: int,
+        style_mixing: float,
+        clamp: float | None,
+    ) -> None:
         super().__init__()
-        self.latent_dim, self.style_mixing = mapping.dim, style_mixing
+        self.latent_dim, self.style_mixing = mapping.latent_dim, style_mixing
         self.mapping = mapping
-        self.constant = nn.Parameter(torch.randn(1, widths[0], 4, 4))
-        self.convs = nn.ModuleList([StyledConv(widths[0], widths[0], mapping.dim, 4, double=False)])
-        for level, (inputs, outputs) in enumerate(pairwise(widths)):
-            self.convs.append(StyledConv(inputs, outputs, mapping.dim, 8 << level, double=True))
-            self.convs.append(StyledConv(outputs, outputs, mapping.dim, 8 << level, double=False))
-        self.to_images = nn.ModuleList(ToImage(width, channels, mapping.dim) for width in widths)
+        self.constant = nn.Parameter(torch.randn(1, widths[0], *sizes.base))
+        conv = partial(StyledConv, style_dim=mapping.dim, clamp=clamp)
+        self.convs = nn.ModuleList([conv(widths[0], widths[0], size=sizes.base, double=False)])
+        for level, (inputs, outputs) in enumerate(pairwise(widths), start=1):
+            self.convs.append(conv(inputs, outputs, size=sizes.size(level), double=True))
+            self.convs.append(conv(outputs, outputs, size=sizes.size(level), double=False))
+        self.to_images = nn.ModuleList(ToImage(width, channels, mapping.dim, clamp) for width in widths)
 
     def forward(
         self, z: Tensor, labels: Tensor | None = None, return_styles: bool = False
@@ -126,40 +136,3 @@ class Generator(nn.Module):
     def truncated(self, z: Tensor, labels: Tensor | None, psi: float) -> Tensor:
         """Pull the styles toward their mean: `psi` of 1 leaves them, and 0 gives the class's average image."""
         return self.synthesize(torch.lerp(self.mapping.mean_style(labels)[:, None], self.styles(z, labels), psi))
-
-
-class Discriminator(nn.Module):
-    """`widths` has one entry a size, down to 4x4. Labels enter by projection."""
-
-    takes_parts = True
-
-    def __init__(self, widths: list[int], channels: int, num_classes: int, group_size: int, residual: bool) -> None:
-        super().__init__()
-        self.group_size = group_size
-        width = widths[-1]
-        self.from_image = EqualisedConv(channels, widths[0], 1)
-        self.blocks = nn.Sequential(*(DownBlock(*pair, residual) for pair in pairwise(widths)))
-        self.conv = EqualisedConv(width + 1, width, 3)
-        self.dense = Dense(4 * 4 * width, width, activate=True)
-        self.score = Dense(width, width if num_classes else 1)
-        self.embed = nn.Embedding(num_classes, width) if num_classes else None
-
-    def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> Tensor:
-        x = self.conv(append_deviation(self.blocks(self.from_image(x)), self.group_size, parts))
-        scores = self.score(self.dense(x.flatten(1)))
-        if self.embed is None:
-            return scores.squeeze(1)
-        return (scores * F.normalize(self.embed(require_labels(labels)))).sum(1)
-
-
-class DownBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, residual: bool) -> None:
-        super().__init__()
-        gain = 0.5**0.5 if residual else 1.0  # The sum of two paths keeps the variance of one.
-        self.conv1 = EqualisedConv(inputs, inputs, 3)
-        self.conv2 = EqualisedConv(inputs, outputs, 3, halve=True, gain=gain)
-        self.shortcut = EqualisedConv(inputs, outputs, 1, activate=False, gain=gain) if residual else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.conv2(self.conv1(x))
-        return y if self.shortcut is None else y + self.shortcut(bilinear_down(x))
