@@ -15,6 +15,7 @@ from gan_ddp.errors import UserError
 FORMAT_VERSION = 2
 PARTIAL_SUFFIX = ".partial"
 BEST = "best.pt"
+_MOST_PACKING = 20  # torch.save does not compress, and weights hardly could be.
 
 
 class DamagedCheckpoint(UserError):
@@ -57,8 +58,11 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     with file:
         try:
+            archive = zipfile.ZipFile(file)
+            if (unpacked := sum(each.file_size for each in archive.infolist())) > _MOST_PACKING * path.stat().st_size:
+                raise zipfile.BadZipFile(f"it unpacks to {unpacked:,} bytes")
             # torch.load does not look at the archive's checksums.
-            if (member := zipfile.ZipFile(file).testzip()) is not None:
+            if (member := archive.testzip()) is not None:
                 raise zipfile.BadZipFile(f"wrong checksum in {member}")
             file.seek(0)
             state = torch.load(file, map_location="cpu", weights_only=True)
