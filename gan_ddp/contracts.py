@@ -1,7 +1,7 @@
 """What the trainer asks of a user's parts. Nothing has to inherit from these; having the members is enough."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -41,6 +41,16 @@ class Truncatable(Protocol):
     def truncated(self, z: Tensor, labels: Tensor | None, psi: float) -> Tensor: ...
 
 
+class Observing(Protocol):
+    """A G with running means over the global batch. D's update passes `observe`, and they move after the step."""
+
+    observes_batches: bool
+
+    def __call__(self, z: Tensor, labels: Tensor | None, observe: bool) -> Tensor: ...
+
+    def update_means(self, images: int, sum_over_ranks: Callable[[Tensor], object]) -> None: ...
+
+
 class Autoencoder(Protocol):
     """G, under the task `autoencode`, if it is to have the zoo's terms. Any other G is called as `G(images)`.
 
@@ -57,7 +67,7 @@ class Autoencoder(Protocol):
 class Discriminator(Protocol):
     """D gives logits with a batch axis, `(logits, features)`, a dict with those keys, or a list of such heads.
 
-    If it sets `takes_parts`, it gets real and fake in one batch, with `parts=2`, and keeps their statistics apart.
+    If it sets `takes_parts`, each call has `parts`: 2 for real and fake in one batch, whose statistics it keeps apart.
     """
 
     takes_parts: bool
@@ -128,6 +138,10 @@ def call(net: Any, x: Tensor, labels: Tensor | None, **options: Any) -> Any:
 
 def takes_parts(discriminator: Any) -> bool:
     return bool(getattr(discriminator, "takes_parts", False))
+
+
+def observes_batches(generator: Any) -> bool:
+    return bool(getattr(generator, "observes_batches", False))
 
 
 def returns_styles(generator: Any) -> bool:

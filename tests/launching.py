@@ -41,6 +41,7 @@ TOY = [
 PAIRS = ["data.inputs=builtin:fashion"]
 AUTOENCODER = ["task={backbone: null, perceptual: 0}", "train.pretrain_steps=1"]
 AUTOENCODER += ["model.args={width: 4, multipliers: [1, 1], blocks: 1, latent_channels: 2}"]
+STYLEGAN3 = ["model.args={width: 4, layers: 3}", "loss.regularizers.r1.every=3", "augment.probability=0.5"]
 
 
 def narrowed(recipe):
@@ -48,6 +49,8 @@ def narrowed(recipe):
     common = ["model.args.width=8", "data.resolution=16", "train.batch_size=4", "train.micro_batch_size=null"]
     own = {
         "stylegan2_ada": ["loss.regularizers={r1: {every: 3}, path_length: {every: 2}}", "augment.probability=0.5"],
+        "stylegan3_t": STYLEGAN3,
+        "stylegan3_r": [*STYLEGAN3, "augment={blur_sigma: 2, blur_images: 12}"],
         "r3gan": ["model.args.blocks=1", "train.burn_in=1", "augment.probability=0.3"],
         "pix2pix": [*PAIRS, "data.input_channels=3", "task.backbone=null", "model.args={width: 2, norm: batch}"],
         "cyclegan": [*PAIRS, "task.pool=6", "model.args={width: 2, blocks: 1}"],

@@ -8,7 +8,19 @@ from torch import nn
 from gan_ddp.config.registry import Registry, is_import_path
 from gan_ddp.config.schema import ModelConfig, Resolution, simplest
 from gan_ddp.errors import UserError
-from gan_ddp.models import autoencoder, biggan, cyclegan, dcgan, esrgan, pix2pix, r3gan, sngan, stylegan2, wgan_gp
+from gan_ddp.models import (
+    autoencoder,
+    biggan,
+    cyclegan,
+    dcgan,
+    esrgan,
+    pix2pix,
+    r3gan,
+    sngan,
+    stylegan2,
+    stylegan3,
+    wgan_gp,
+)
 
 MODELS: Registry[tuple[nn.Module, nn.Module]] = Registry(
     "model",
@@ -19,6 +31,8 @@ MODELS: Registry[tuple[nn.Module, nn.Module]] = Registry(
         "biggan": biggan.build,
         "stylegan2": stylegan2.build,
         "stylegan2_ada": stylegan2.build,  # The recipe's name, for the same nets.
+        "stylegan3_t": stylegan3.build_t,
+        "stylegan3_r": stylegan3.build_r,
         "r3gan": r3gan.build,
         "pix2pix": pix2pix.build,
         "cyclegan": cyclegan.build,

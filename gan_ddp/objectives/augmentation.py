@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from gan_ddp.config.registry import Registry
-from gan_ddp.config.schema import Fraction, Positive, PositiveCount
+from gan_ddp.config.schema import Fraction, NonNegative, Positive, PositiveCount
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.models.convolution import widen
 from gan_ddp.objectives import ada, diffaugment
+from gan_ddp.objectives.fading_blur import FadingBlur
 
 
 class Augmentation(nn.Module):
@@ -60,6 +61,8 @@ class AdaptiveAugmentation(Augmentation):
     p starts at `probability`. It moves so that the mean sign of D's real scores stays at `target`, fast enough to
     cover 0 to 1 in `ramp_images`. With `final_probability`, it follows the burn-in to that value instead.
     The transforms of colour have `color_share` times p.
+
+    A `blur_sigma` blurs every image first, less and less over `blur_images`.
     """
 
     p: Tensor
@@ -74,6 +77,9 @@ class AdaptiveAugmentation(Augmentation):
         ramp_images: Positive = 500_000,
         every: PositiveCount = 4,
         color_share: Fraction = 1.0,
+        blur_sigma: NonNegative = 0.0,
+        blur_images: Positive = 200_000,
+        batch_size: int | None = None,
     ) -> None:
         super().__init__()
         self.groups = [name for name in ada.GROUPS if name in groups]
@@ -82,9 +88,15 @@ class AdaptiveAugmentation(Augmentation):
         self.color_share = color_share
         self.register_buffer("p", torch.tensor(float(probability)))
         self.register_buffer("tally", torch.zeros(2))  # This rank's sum of signs, and count, since the last update.
+        self.blur: nn.Module = nn.Identity()
+        if blur_sigma:
+            if batch_size is None:
+                raise UserError("The blur fades by the number of images. Give a batch_size with blur_sigma.")
+            self.blur = FadingBlur(blur_sigma, blur_images / batch_size)
 
     def forward(self, images: Tensor, draws: Draws) -> Tensor:
         with _full_precision(images) as images:
+            images = self.blur(images)
             for name in self.groups:
                 images = ada.GROUPS[name](images, draws, self.p * self.color_share if name == "color" else self.p)
         return images

@@ -8,7 +8,14 @@ from torch import Tensor, nn
 from torch.nn.functional import relu, softplus
 
 from gan_ddp.config.registry import Registry
-from gan_ddp.contracts import AdversarialLoss, input_gradients_of, needs_batch_mean, needs_reals
+from gan_ddp.contracts import (
+    AdversarialLoss,
+    input_gradients_of,
+    needs_batch_mean,
+    needs_reals,
+    observes_batches,
+    takes_parts,
+)
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.augmentation import Augmentation
 from gan_ddp.objectives.batch import Batch, Result
@@ -119,6 +126,7 @@ class _Operation(nn.Module):
     def forward(self, batch: Batch) -> Result:
         outputs: list[Any] = []
         G, D = Net(self.generator, outputs), Net(self.discriminator, outputs)  # They act as the bare nets do.
+        D = D.given(parts=1) if takes_parts(D) else D
         scene = Scene(self.task, G, D, self.augment, batch, lambda: self._generate(G, batch), self.input_gradients)
 
         terms = self._terms(scene)
@@ -165,7 +173,7 @@ class DiscriminatorOperation(_Operation):
 
     def _generate(self, G: Net, batch: Batch) -> Tensor:
         with torch.set_grad_enabled(batch.keep_fakes):
-            output = self.task.generate(G, batch)
+            output = self.task.generate(G.given(observe=True) if observes_batches(G) else G, batch)
         if batch.keep_fakes:
             batch.fakes = output
         return self.task.fakes_for_d(split_output(output)[0].detach(), batch)

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import cast
 
 from torch import Tensor, nn
 from torch.profiler import record_function
 
 from gan_ddp.config.schema import TrainConfig
-from gan_ddp.contracts import ROLES, Role
+from gan_ddp.contracts import ROLES, Observing, Role, observes_batches
 from gan_ddp.data import Samples
 from gan_ddp.distributed.draws import Draws, derive_seed, reseed
 from gan_ddp.distributed.group import Group
@@ -109,6 +110,9 @@ class Trainer:
                 with record_function(f"phase {phase.name}"):
                     self._update(phase, step, burn_in)
         with record_function("ema"):
+            if observes_batches(G := unwrap(self.strategy.nets["generator"])):
+                d_steps = sum(phase.role == "discriminator" and phase.every == 1 for phase in self.phases)
+                cast(Observing, G).update_means(d_steps * self.feed.shard.batch_size, group.sum_)
             self.ema.update(step, burn_in)
             self.statistics.add(self.objective.advance_all(group, step, burn_in), samples=1)
         self.step = step

@@ -41,6 +41,7 @@ def save_run(folder, name="dcgan", classes=(), step=10, channels=3, **args):
     """Add a checkpoint to a run folder, and return its averaged generator and its discriminator."""
     is_images = not name.startswith("saved_models:")
     args = {"width": 4} | args if is_images else args
+    args = {"layers": 3} | args if name.startswith("stylegan3") else args
     nets = varied_nets(name, classes, step, channels, **args)
     data = {"resolution": 16, "channels": channels, "conditional": bool(classes)}
     state = {

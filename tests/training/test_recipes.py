@@ -6,7 +6,8 @@ from launching import assert_identical, kill_and_resume, metrics, narrowed, star
 from gan_ddp.config.loading import list_recipes
 
 SHORT = ["train.steps=4", "train.device=cpu", "train.threads=1", "eval.every=0"]
-RECIPES = [recipe for recipe in list_recipes() if recipe != "quickstart"]  # That one is dcgan, with other numbers.
+# These two are dcgan and stylegan3_r, with other numbers.
+RECIPES = [recipe for recipe in list_recipes() if recipe not in ("quickstart", "stylegan3_t")]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
