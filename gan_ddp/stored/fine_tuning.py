@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gan_ddp import console
 from gan_ddp.config.schema import spelled
 from gan_ddp.errors import UserError
+from gan_ddp.objectives.augmentation import AdaptiveAugmentation
 from gan_ddp.stored.description import Description
 from gan_ddp.stored.loading import read_model
 
@@ -24,10 +25,20 @@ class _ClassAxis:
 
 
 def initialise_from(
-    model: str, generator: nn.Module, discriminator: nn.Module, class_names: list[str], trust_code: bool
+    model: str,
+    generator: nn.Module,
+    discriminator: nn.Module,
+    class_names: list[str],
+    trust_code: bool,
+    augment: nn.Module | None = None,
 ) -> None:
-    """Copy the weights that fit into two new nets, and report the rest. Classes are matched by name."""
+    """Copy the weights that fit into two new nets, and report the rest. Classes are matched by name.
+
+    If `augment` is ADA, it goes on from the probability that the model's own had reached.
+    """
     stored = read_model(model)
+    if isinstance(augment, AdaptiveAugmentation) and augment.final_probability is None:
+        augment.p.fill_(stored.augment_probability or augment.probability)
     old_names = stored.description.class_names
     class_axes = cache(lambda: _find_class_axes(stored.description, trust_code))
 
@@ -50,14 +61,17 @@ def initialise_from(
     if stored.discriminator is not None:
         missed["discriminator"] = carry_over("discriminator", discriminator, stored.discriminator)
 
-    console.say(f"Starting from the weights of {model}, at its step {stored.description.step}.")
+    step = stored.description.step
+    console.say(f"Starting from the weights of {model}{f', at its step {step}' if step else ''}.")
     for role, names in missed.items():
         if names:
             console.warn(f"Not loaded into the {role}, being absent or of another shape: {_some(names)}.")
     for net, old_state in [(generator, stored.generator), (discriminator, stored.discriminator or {})]:
         if homeless := sorted(old_state.keys() - net.state_dict().keys()):
             console.warn(f"Not loaded, as the new nets have no place for them: {_some(homeless)}.")
-    if stored.discriminator is None:
+    if problem := stored.discriminator_problem:
+        console.warn(f"The discriminator starts from random weights. That of {model} cannot be used: {problem}")
+    elif stored.discriminator is None:
         console.warn(f"{model} holds no discriminator, so that starts from random weights.")
     if old_names and (new_classes := [name for name in class_names if name not in old_names]):
         console.warn(f"Not loaded: the class weights of {_some(new_classes)}, which {model} does not have.")

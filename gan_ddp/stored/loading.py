@@ -1,4 +1,4 @@
-"""From a MODEL (a run folder, a checkpoint, an exported `.safetensors` or a pretrained name) to a generator."""
+"""From a MODEL (a run folder, any trainer's checkpoint, an export or a pretrained name) to a generator."""
 
 import os
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from gan_ddp.runs.checkpoint_file import BEST, DamagedCheckpoint, list_checkpoin
 from gan_ddp.stored.description import Description, StoredModel
 from gan_ddp.stored.esrgan_weights import read_esrgan
 from gan_ddp.stored.export_file import read_export
+from gan_ddp.stored.foreign import is_archive, read_foreign
 
 PRETRAINED = Path(__file__).parent / "assets"
 
@@ -48,9 +49,9 @@ def load_generator(
 ) -> nn.Module:
     """The averaged generator of a run folder, checkpoint, exported `.safetensors` or pretrained name.
 
-    It is in eval mode and on the CPU, and its `class_names` list the labels in order. Loading runs no code from the
-    file: a model that is built by an import path needs `trust_code=True`. If you pass a `generator`, the
-    weights are loaded into it, and it stays on its device.
+    The checkpoint may be another trainer's: see docs/importing.md. The result is in eval mode and on the CPU, and its
+    `class_names` list the labels in order. Loading runs no code from the file: a model that is built by an import
+    path needs `trust_code=True`. If you pass a `generator`, the weights are loaded into it, and it stays on its device.
     """
     if generator is None:
         return load_model(model, trust_code).generator
@@ -91,7 +92,7 @@ def names_a_model(name: str) -> bool:
     path = Path(name).expanduser()
     if path.is_dir():
         return (path / "checkpoints").is_dir() or (path / "metrics.jsonl").exists()
-    return name in list_pretrained() or path.suffix in (".pt", ".pth", ".safetensors", ".onnx", ".pt2")
+    return name in list_pretrained() or path.suffix in (".pt", ".pth", ".pkl", ".safetensors", ".onnx", ".pt2")
 
 
 def read_model(model: str | os.PathLike[str]) -> StoredModel:
@@ -112,7 +113,11 @@ def read_model(model: str | os.PathLike[str]) -> StoredModel:
         raise UserError(f"{path} is for other runtimes and cannot be read back. Give the run folder or a .safetensors.")
     try:
         return StoredModel(*read_export(path)) if path.suffix == ".safetensors" else _read_checkpoint(path)
-    except UserError:
+    except UserError as error:
+        if isinstance(error, DamagedCheckpoint) and is_archive(path):  # The other readers would not notice.
+            raise
+        if foreign := path.suffix != ".safetensors" and read_foreign(path):
+            return foreign
         if (published := read_esrgan(path)) is None:
             raise
         return StoredModel(*published)

@@ -98,7 +98,8 @@ class Launch:
             changes = group.on_leader(partial(check_changes, checkpoint, header, path, parts.data))
         elif (source := config.run.init_from) is not None:
             (G, D), classes = parts.nets.values(), parts.data.class_names[: parts.num_classes]
-            group.on_leader(lambda: initialise_from(source, G, D, classes, config.run.trust_code))
+            augment = None if "probability" in config.augment.arguments else parts.objective.augment
+            group.on_leader(lambda: initialise_from(source, G, D, classes, config.run.trust_code, augment))
 
         run = Run(assemble(config, parts, strategy, cleanup, self._stop.received), path)
         writer = cleanup.enter_context(CheckpointWriter(path, config.checkpoint.keep)) if group.is_leader else None
