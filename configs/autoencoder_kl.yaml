@@ -11,3 +11,6 @@ optim:
   discriminator: {name: adam, lr: 5.4e-5, betas: [0.5, 0.9]}
 train: {steps: 250000, pretrain_steps: 50000, batch_size: 12}
 eval: {batch_size: 16}
+
+fine_tuning:
+  train.pretrain_steps: 0

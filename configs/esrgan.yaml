@@ -16,3 +16,6 @@ schedule: {name: step, at: [50000, 100000, 200000, 300000], factor: 0.5}
 ema: {half_life_images: 11085} # A decay of 0.999 a step.
 train: {steps: 1400000, pretrain_steps: 1000000, pretrain_lr: 2.0e-4, batch_size: 16}
 eval: {batch_size: 16}
+
+fine_tuning:
+  train: {steps: 400000, pretrain_steps: 0}

@@ -1,6 +1,9 @@
 """Train a GAN, or resume the run that the same command began."""
 
 import argparse
+import io
+import os
+import sys
 from pathlib import Path
 
 from gan_ddp.config.loading import load_config
@@ -20,11 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.overrides)
     if args.print_config:
-        if config.run.init_from is not None or Path(config.run.dir).expanduser().exists():  # Or torch is not needed.
+        if config.run.init_from is not None or os.access(Path(config.run.dir).expanduser(), os.F_OK):
+            # Only then is torch needed.
             from gan_ddp.distributed.group import Group
             from gan_ddp.training.settling import settle
 
             config = settle(config, Group())
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # In any locale, so that it reads back as a file.
         print(to_yaml(config), end="")
         return
     from gan_ddp.training.build import Supplied

@@ -51,7 +51,8 @@ def read_file(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         verdict = ":" if isinstance(error, _Refusal) else " is not valid YAML:"
-        raise UserError(f"{path}{line}{verdict} {error.problem}.") from None
+        mend = " Indent with spaces, not tabs." * (r"character '\t'" in str(error.problem))
+        raise UserError(f"{path}{line}{verdict} {error.problem}.{mend}") from None
     if not isinstance(values, dict | None):
         raise UserError(f"{path} must hold sections, such as 'train:', with 'key: value' lines below them.")
     return {section: entries for section, entries in (values or {}).items() if entries is not None}

@@ -39,7 +39,8 @@ def read_resolution(typed: object) -> int | tuple[int, int]:
     """`1920x1080` is refused, as screens put the width first and tensors the height."""
     parts = typed.strip("[]").split(",") if isinstance(typed, str) else typed
     digits = [str(part).strip() for part in (parts if isinstance(parts, Sequence) else [parts])]
-    if len(digits) not in (1, 2) or not all(each.isdecimal() and 0 < float(each) <= LONGEST_SIDE for each in digits):
+    in_range = all(each.isdecimal() and 0 < float(each) <= LONGEST_SIDE for each in digits)
+    if len(digits) not in (1, 2) or not in_range or (len(digits) == 2 and digits[1].startswith("0")):  # As in 1,024.
         expected = f"a side or [height,width], from 1 to {LONGEST_SIDE} pixels, such as 64 or [48,80]"
         raise PydanticCustomError("resolution", "Input should be {expected}", {"expected": expected})
     return simplest((int(digits[0]), int(digits[-1])))
@@ -53,7 +54,7 @@ def validate_as_typed(value: Any, validate: Callable[[Any], Any]) -> Any:
     try:
         return validate(value)
     except ValidationError:
-        if isinstance(value, dict):
+        if isinstance(value, dict):  # A section, whose keys have had their turn.
             raise
         return validate(_as_number(value))
 

@@ -59,9 +59,10 @@ def _find_precedent(config: Config, request: Request, own_generator: bool) -> Pr
 
 def _stored_config(folder: Path) -> dict[str, Any] | None:
     """Any sound checkpoint will do, as what is taken from it stays the same throughout a run."""
-    for path in [*reversed(list_checkpoints(folder)), folder / "checkpoints" / "best.pt"]:
-        with suppress(UserError):  # Opening the folder reports it.
-            return upgraded(read_checkpoint(path)["config"])
+    with suppress(OSError):  # Opening the folder reports all that is wrong with it.
+        for path in [*reversed(list_checkpoints(folder)), folder / "checkpoints" / "best.pt"]:
+            with suppress(UserError):
+                return upgraded(read_checkpoint(path)["config"])
     return None
 
 

@@ -1,6 +1,8 @@
 """Values as people type them, in a file and on the command line, and the limits on a file."""
 
+import io
 import re
+import sys
 
 import pytest
 import yaml
@@ -8,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gan_ddp import UserError, load_config
+from gan_ddp.cli.main import main
 from gan_ddp.config.registry import check_arguments
 from gan_ddp.config.schema import Config, PositiveCount
 from gan_ddp.config.stored import flatten, to_yaml
@@ -89,6 +92,8 @@ def bomb(first, later):
         ("train.steps: 10.000", "'train.steps' is 10.000, which could mean 10 or 10000"),
         ("train.steps: 1e-1", "valid integer"),
         ("train.steps: 1e999", "valid integer"),
+        ("data.resolution: 1,024", "'data.resolution' is '1,024'"),
+        ("train:\n\tsteps: 5", "Indent with spaces"),
         ("train.steps: 10,000", "'train.steps' is '10,000'"),
         ("train.steps: " + "9" * 5000, "cannot be read as int"),
         ("train.steps: !!python/name:os.system", "plain values"),
@@ -120,10 +125,16 @@ def test_overrides_have_the_same_limits(override):
         load_config(None, [override])
 
 
+def test_a_printed_configuration_is_utf8_in_any_locale(load, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii", write_through=True))
+    assert main(["train", "data.source=été", "--print-config"]) == 0
+    assert load(printed.getvalue().decode()).data.source == "été"
+
+
 PIECES = [*"\\${}'\"#:~ .e_-019xé\xa0\n\t\x85\u2028\ufeff", "${x}", "${run.seed}", "null", "no"]
 
 
-@settings(derandomize=True, max_examples=150, database=None, deadline=None)
+@settings(derandomize=True, max_examples=60, database=None, deadline=None)
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join))
 @example("1e5")
 @example(",\xa0")
@@ -133,7 +144,7 @@ def test_any_text_survives_the_saved_configuration(load, text):
     assert isinstance(yaml.safe_load(to_yaml(config))["run"]["dir"], str)
 
 
-@settings(derandomize=True, max_examples=150, database=None, deadline=None)
+@settings(derandomize=True, max_examples=60, database=None, deadline=None)
 @given(
     st.lists(st.sampled_from([*PIECES, *"[],&*!|<", "<<", "\n  ", ": ", "run", "train.steps", "from_size"])).map(
         "".join

@@ -42,6 +42,8 @@ def test_r3gan_has_the_published_settings_of_its_size(resolution, expected):
 def test_fine_tuning_has_its_own_values():
     assert values("stylegan2_ada", "augment.ramp_images ema.rampup") == [500_000, 0.05]
     assert values("stylegan2_ada", "augment.ramp_images ema.rampup", "run.init_from=x") == [100_000, None]
+    for recipe in ("esrgan", "autoencoder_kl", "vqgan"):
+        assert values(recipe, "train.pretrain_steps", "run.init_from=x") == [0]
 
 
 def test_the_user_beats_them_all():
