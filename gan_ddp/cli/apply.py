@@ -2,7 +2,7 @@
 
 import argparse
 
-from gan_ddp.cli.arguments import add_model, path
+from gan_ddp.cli.arguments import add_model, add_value_range, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,9 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=path, required=True, metavar="DIR", help="gets <stem>.png for each image")
     parser.add_argument("--reverse", action="store_true", help="for the task cycle: from targets to inputs")
     parser.add_argument("--tile", type=int, metavar="N", help="the side of the tiles that a large image goes in")
+    add_value_range(parser, "for images of more than 8 bits; default: as in training")
 
 
 def run(args: argparse.Namespace) -> None:
+    from gan_ddp.data.loading import data_config
     from gan_ddp.errors import UserError
     from gan_ddp.inference.applying import apply_model
     from gan_ddp.stored.loading import choose_device, load_model
@@ -23,7 +25,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{args.model} makes images from noise, and takes none. Use `gan-ddp sample` or `project`.")
     channels = model.input_shape[0]
     source, out = args.source, args.out
-    written, skipped = apply_model(model.generator, source, out, model.device, args.reverse, args.tile, channels)
+    as_trained = model.description.value_ranges if args.reverse else model.description.input_value_ranges
+    ends = data_config(value_range=args.value_range).value_range or as_trained
+    written, skipped = apply_model(model.generator, source, out, model.device, args.reverse, args.tile, channels, ends)
     if not written:
         raise UserError(f"No image in {source} could be read.")
     print(f"Wrote {written:,} image(s) to {args.out}{f', and skipped {len(skipped):,}' if skipped else ''}")

@@ -62,6 +62,10 @@ def parse_resolution(text: str) -> Resolution:
         raise argparse.ArgumentTypeError(f"it is '{text}': {error}") from None
 
 
+def add_value_range(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--value-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help=meaning)
+
+
 def parse_arguments(pairs: list[str]) -> dict[str, Any]:
     """`key=value` pairs, typed as on the training command line so that both find the same cache entry."""
     if wrong := [pair for pair in pairs if "=" not in pair]:

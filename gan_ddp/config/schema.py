@@ -14,6 +14,7 @@ PositiveCount = Annotated[int, Field(strict=True, gt=0)]
 Positive = Annotated[float, Field(strict=True, gt=0)]
 NonNegative = Annotated[float, Field(strict=True, ge=0)]
 Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
+ValueRange = tuple[float, float] | dict[str, tuple[float, float]]  # Black and white, for all or by type of sample.
 Resolution = int | Sequence[int]  # A side, or the height and the width.
 LONGEST_SIDE = 8192
 
@@ -108,13 +109,26 @@ class DataConfig(Section):
     cache: bool = True
     cache_dir: str | None = None
     args: dict[str, Any] = {}
+    value_range: ValueRange | None = None  # None: found from the images.
+    reading: Literal[1, 2] | None = None  # 1: as version 0.1.0 read it. None: as the run's edition does.
     # For tasks from images to images.
     inputs: Annotated[str, Field(min_length=1)] | None = None
     side_by_side: Literal["input_left", "input_right"] | None = None
     input_channels: Literal[1, 3] | None = None  # None: 1 if all inputs are grey.
+    input_value_range: ValueRange | None = None
     label_maps: Literal["auto", "inputs", "targets", "both", "neither"] = "auto"
     jitter: Annotated[float, Field(strict=True, ge=1, le=4)] = 1.0
     held_out: Annotated[float, Field(strict=True, ge=0, lt=1)] = 0.05
+
+    @field_validator("value_range", "input_value_range", mode="before")
+    @classmethod
+    def _check_ends(cls, value: Any) -> Any:
+        for ends in value.values() if isinstance(value, dict) else [] if value is None else [value]:
+            if not isinstance(ends, list | tuple) or len(ends) != 2:
+                raise ValueError("write the values of black and white, as in [0,4095]")
+            if float(str(ends[0])) >= float(str(ends[1])):
+                raise ValueError("black must be below white")
+        return value
 
 
 class TaskConfig(Component):

@@ -29,7 +29,8 @@ def flatten(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
         return _deep_grey_to_bytes(image)
     if image.has_transparency_data:
-        layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        layer = image.convert("LA") if image.mode == "La" else image
+        layer = layer if layer.mode == "RGBA" else layer.convert("RGBA")  # Even to the same mode, it would copy.
         page = Image.new("RGB", image.size, "white")
         page.paste(layer, mask=layer)
         return page
@@ -63,6 +64,7 @@ def _deep_grey_to_bytes(image: Image.Image) -> Image.Image:
 
 
 def _black_and_white(image: Image.Image, samples: np.ndarray) -> tuple[float, float]:
+    """For an image that has met no `Scale`: each one under `data.reading=1`, and a user's own."""
     if image.mode.startswith("I;16"):
         return 0, 2 ** getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE, (16,))[0] - 1
     if image.format == "PPM" and image.mode == "I":

@@ -1,22 +1,20 @@
 """One image, however it was saved, to upright bytes of one size."""
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
-from torch import Tensor
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from gan_ddp.config.schema import Resolution, sides, simplest
 from gan_ddp.data import colour
+from gan_ddp.data.limits import MAX_PIXELS, UnusableImage, check_image, too_many_pixels
 from gan_ddp.errors import UserError, require_extra
 
-MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach about 410 million.
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"),
@@ -27,10 +25,6 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "JPEG2000", "PP
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis")
 
 RawImage = bytes | np.ndarray | Image.Image  # A file's content, HxW or HxWxC bytes, or an image already open.
-
-
-class UnusableImage(Exception):
-    """One image cannot be trained on. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -46,17 +40,6 @@ class ImageFormat:
     def stored_shape(self) -> tuple[int, int, int]:
         """Channels come last, so that a batch is `channels_last` without a copy."""
         return *sides(self.resolution), self.channels
-
-
-def read_image(path: str | Path, resolution: Resolution, channels: int, fit: Literal["crop", "pad"] = "crop") -> Tensor:
-    """An image file as uint8 C x H x W, exactly as training would see it."""
-    try:
-        pixels = decode(Path(path).expanduser().read_bytes(), ImageFormat(resolution, channels, fit))
-    except OSError as error:
-        raise UserError(f"Cannot read '{path}': {error.strerror}. Give the path of an image file.") from error
-    except UnusableImage as error:
-        raise UserError(f"Cannot use '{path}': {error}. Give another image.") from error
-    return torch.tensor(pixels).permute(2, 0, 1).contiguous()
 
 
 def decode(raw: RawImage, target: ImageFormat) -> np.ndarray:
@@ -92,30 +75,41 @@ def as_image(raw: RawImage, resolution: int | None = None) -> Image.Image:
 
 
 def open_upright(data: bytes, resolution: int | None) -> Image.Image:
+    with explaining_damage():
+        image = open_header(data)
+        # JPEG decodes much faster at a fraction of its size. Twice the target leaves the filter enough to work on.
+        if resolution is not None and image.format in ("JPEG", "MPO"):
+            image.draft(None, (2 * resolution, 2 * resolution))
+        check_image(image.width, image.height, 1 if image.mode in ("1", "L") else 2 if "16" in image.mode else 4)
+        colour.load_pixels(image, data)
+    with suppress(Exception):  # Broken EXIF data does not spoil the pixels.
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def open_header(data: bytes) -> ImageFile.ImageFile:
     if not data:
         raise UnusableImage("the file is empty")
     if data[4:12] in _HEIC_BRANDS:
         require_heic()
-    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+    image = Image.open(io.BytesIO(data), formats=_readable_formats())
+    if image.width * image.height > MAX_PIXELS:
+        raise too_many_pixels()
+    return image
+
+
+@contextmanager
+def explaining_damage() -> Iterator[None]:
     try:
-        image = Image.open(io.BytesIO(data), formats=_readable_formats())
-        if image.width * image.height > MAX_PIXELS:
-            raise UnusableImage(too_large)
-        # JPEG decodes much faster at a fraction of its size. Twice the target leaves the filter enough to work on.
-        if resolution is not None and image.format in ("JPEG", "MPO"):
-            image.draft(None, (2 * resolution, 2 * resolution))
-        colour.load_pixels(image, data)
+        yield
     except Image.DecompressionBombError:
-        raise UnusableImage(too_large) from None
+        raise too_many_pixels() from None
     except UnidentifiedImageError:
         raise UnusableImage("it is not an image in a known format") from None
-    except MemoryError:
+    except (MemoryError, UserError):
         raise
     except Exception as error:  # Decoders report damage with nearly every type of exception.
         raise UnusableImage(str(error).strip().rstrip(".") or "it is damaged") from error
-    with suppress(Exception):  # Broken EXIF data does not spoil the pixels.
-        ImageOps.exif_transpose(image, in_place=True)
-    return image
 
 
 def require_heic() -> None:

@@ -2,20 +2,25 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from pydantic import ValidationError
+from torch import Tensor
 
 from gan_ddp import console
-from gan_ddp.config.schema import DataConfig, Resolution
+from gan_ddp.config.schema import DataConfig, Resolution, ValueRange
 from gan_ddp.data.cache.entries import cache_folder, open_cached
 from gan_ddp.data.cache.prepared import MANIFEST, PreparedImages
-from gan_ddp.data.cache.scanning import list_some, warn_of_skipped
-from gan_ddp.data.decoding import ImageFormat
-from gan_ddp.data.formats.containers import expand_home
+from gan_ddp.data.cache.scanning import list_some, state_scale, warn_of_skipped
+from gan_ddp.data.decoding import ImageFormat, decode
+from gan_ddp.data.depth.scale import Scale
+from gan_ddp.data.formats.containers import expand_home, read_file
+from gan_ddp.data.limits import UnusableImage, memory_for
 from gan_ddp.data.origins import locate
 from gan_ddp.data.pairs import open_pairs
 from gan_ddp.data.ranks import open_on_all_ranks
+from gan_ddp.data.source import Reading
 from gan_ddp.data.training_set import TrainingSet
 from gan_ddp.data.user_data import UserData, is_user_data
 from gan_ddp.distributed.group import Group
@@ -31,6 +36,25 @@ def load_dataset(
     """
     config = data_config(source=source, resolution=resolution, channels=channels, **options)
     return open_data(config, Group(), pairs=_pair_key(config) is not None)
+
+
+def read_image(
+    path: str | Path,
+    resolution: Resolution,
+    channels: int,
+    fit: Literal["crop", "pad"] = "crop",
+    value_range: ValueRange | None = None,
+) -> Tensor:
+    """An image file as uint8 C x H x W, exactly as training would see it."""
+    try:
+        with memory_for(path):
+            image = Scale(value_range)(read_file(Path(path).expanduser()))
+            pixels = decode(image, ImageFormat(resolution, channels, fit))
+    except OSError as error:
+        raise UserError(f"Cannot read '{path}': {error.strerror}. Give the path of an image file.") from error
+    except UnusableImage as error:
+        raise UserError(f"Cannot use '{path}': {error}. Give another image.") from error
+    return torch.tensor(pixels).permute(2, 0, 1).contiguous()
 
 
 def data_config(**values: Any) -> DataConfig:
@@ -64,6 +88,7 @@ def open_data(config: DataConfig, group: Group, dataset: Any = None, pairs: bool
             console.warn(note)
         skipped = data.inventory.skipped
         warn_of_skipped(skipped, "\n`gan-ddp prepare` lists them all." * (len(skipped) > 20))
+    state_scale(data.value_ranges)
     if config.conditional and not data.class_names:
         mend = "Give each class a subfolder, add a metadata.csv with the columns file_name and label"
         if isinstance(data, UserData):
@@ -96,4 +121,4 @@ def open_source(config: DataConfig, dataset: Any = None, pairs: bool = False) ->
         if stored == ImageFormat(config.resolution, config.channels or stored.channels, stored.fit):
             return images
     root = cache_folder(config)
-    return open_cached(locate(config.source, config.args, root), config, root)
+    return open_cached(locate(config.source, config.args, root, Reading.of(config)), config, root)

@@ -10,8 +10,10 @@ from gan_ddp.data.cache.entries import cache_folder, whole_or_absent
 from gan_ddp.data.cache.prepared import PreparedImages
 from gan_ddp.data.cache.scanning import list_some
 from gan_ddp.data.decoding import ImageFormat
+from gan_ddp.data.depth.scale import stated
 from gan_ddp.data.loading import open_source
 from gan_ddp.data.origins import locate
+from gan_ddp.data.source import Reading
 from gan_ddp.data.user_data import is_user_data
 from gan_ddp.errors import UserError
 from gan_ddp.replacing import Replacer
@@ -27,7 +29,7 @@ def prepare(config: DataConfig, out: Path | None = None) -> PreparedImages:
 
 
 def _write_folder(config: DataConfig, out: Path) -> PreparedImages:
-    origin = locate(config.source, config.args, cache_folder(config))
+    origin = locate(config.source, config.args, cache_folder(config), Reading.of(config))
     if origin.folder is not None and out.is_relative_to(origin.folder):
         raise UserError(f"--out '{out}' lies inside the data folder. Choose a folder outside it.")
     try:
@@ -55,6 +57,7 @@ def describe(images: PreparedImages) -> str:
         f"{len(images):,} images of {height}x{width} with {channels} channel(s), {size} in {images.folder}",
         f"{len(classes):,} classes:{list_some(classes, 100)}" if classes else "No class labels",
         f"{len(skipped):,} skipped:{list_some(skipped, len(skipped))}" if skipped else "Nothing skipped",
+        *([f"Scale: {stated(images.value_ranges)}"] if images.value_ranges else []),
         *(f"Note: {note}" for note in images.inventory.notes),
     ]
     return "\n".join(lines)

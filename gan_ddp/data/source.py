@@ -6,10 +6,31 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gan_ddp.config.schema import DataConfig, ValueRange
 from gan_ddp.data.decoding import RawImage
+from gan_ddp.data.depth.scale import Ranges, Scale
+from gan_ddp.errors import UserError
 
 NO_LABEL = -1
 _MOST_NUMBERED_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a source's reader must know beside its own `data.args`."""
+
+    is_first: bool = False  # `data.reading=1`: faults and all, for the runs that began so.
+    all_splits: bool = False  # The caller sorts folders into splits itself.
+    value_range: ValueRange | None = None
+
+    @classmethod
+    def of(cls, config: DataConfig, all_splits: bool = False) -> "Reading":
+        if config.reading == 1 and config.value_range is not None:
+            raise UserError("data.value_range is set, but data.reading=1 has no such scale. Set data.reading=2.")
+        return cls(config.reading == 1, all_splits, config.value_range)
+
+
+CURRENT = Reading()
 
 
 @dataclass(frozen=True)
@@ -42,6 +63,7 @@ class Source(ABC):
     labels = Labels()
     channels = 3  # What `data.channels=null` means for this source.
     notes: Sequence[str] = ()  # Warnings to repeat whenever the data is opened.
+    scale: Scale | None = None  # What `read` gives goes through it. None: it is left to the decoder.
     stream_order: Sequence[int] | None = None  # Set where one reader must go through in this order to be fast.
 
     @abstractmethod
@@ -50,6 +72,18 @@ class Source(ABC):
     @abstractmethod
     def read(self, index: int) -> RawImage:
         """Safe to call from several threads. Raises `UnusableImage` for a fault of this image alone."""
+
+    @property
+    def value_ranges(self) -> Ranges:
+        return {} if self.scale is None else self.scale.ranges
+
+    def in_bytes(self, raw: RawImage) -> RawImage:
+        return raw if self.scale is None else self.scale(raw)
+
+    def rescaled(self, ranges: Ranges) -> "Source":
+        """With the scale that an earlier scan found."""
+        self.scale = self.scale and Scale(ranges)
+        return self
 
     def name(self, index: int) -> str:
         return f"image {index}"

@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,8 @@ class TrainingSet(Dataset[tuple[Tensor, int]], ABC):
     fingerprint: str  # Of content, order and format; not of paths or dates.
     input_shape: tuple[int, ...] | None = None  # None: the data has no inputs for G.
     held_out: "TrainingSet | None" = None  # Never trained on, for scores and previews.
+    value_ranges: Mapping[str, tuple[float, float]] = {}  # Black and white, for samples that are not plain bytes.
+    input_value_ranges: Mapping[str, tuple[float, float]] = {}
     summary = ""  # For the start-up line: what was found, and what is held out.
     is_images = True
     uses_seeds = False  # Whether it crops or changes items at random.
@@ -59,6 +61,8 @@ class TrainingSet(Dataset[tuple[Tensor, int]], ABC):
         return {
             "class_names": list(self.class_names),
             **shapes,
+            "value_ranges": dict(self.value_ranges),
+            "input_value_ranges": dict(self.input_value_ranges),
             "is_images": self.is_images,
             "fingerprint": self.fingerprint,
         }

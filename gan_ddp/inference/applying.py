@@ -4,20 +4,22 @@ import inspect
 import os
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from gan_ddp import console
+from gan_ddp.config.schema import ValueRange
 from gan_ddp.data import colour
-from gan_ddp.data.decoding import MAX_PIXELS, UnusableImage, open_upright
-from gan_ddp.data.formats.containers import is_litter
+from gan_ddp.data.decoding import UnusableImage, as_image
+from gan_ddp.data.depth.scale import Scale, stated
+from gan_ddp.data.formats.containers import is_litter, read_file
 from gan_ddp.data.formats.image_files import is_image
+from gan_ddp.data.limits import memory_for
 from gan_ddp.errors import UserError
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.tiling import TiledNet
@@ -33,11 +35,13 @@ def apply_model(
     reverse: bool = False,
     tile: int | None = None,
     input_channels: int | None = None,
+    value_range: ValueRange | None = None,
 ) -> tuple[int, list[str]]:
     """Write `out/<stem>.png` for a file, or for each image in a folder and its subfolders.
 
     Returns how many were written, and a line for each file that was skipped, which has been shown as a warning.
     `tile` is in the input's pixels. `input_channels` is for a generator without that attribute; the default is 3.
+    Inputs of a type that `value_range` does not cover get one scale, as a data set would.
     """
     if tile is not None and tile < 16:
         raise UserError(f"--tile is {tile}. Give at least 16.")
@@ -49,11 +53,11 @@ def apply_model(
         raise UserError(f"This model takes {channels} channels, and image files give 1 or 3. Call it from Python.")
     destinations = _destinations(source, out)
     net = _tiled(generator.to(device).eval(), torch.device(device), reverse, channels, tile)
-    skipped = []
+    skipped, scale = [], _InputScale(list(destinations), value_range)
     with output_folder(out) as folder, console.progress("Images", len(destinations)) as task:
         for path, destination in destinations.items():
             try:
-                image, alpha = _read(path, channels)
+                image, alpha = _read(path, channels, scale)
             except UnusableImage as error:
                 skipped.append(f"{path}: {error}")
                 console.warn(f"Skipped {skipped[-1]}.")
@@ -123,18 +127,42 @@ def _find_by_trial(run: Callable[[Tensor], Tensor], pixel: Tensor) -> tuple[int,
     )
 
 
-def _read(path: Path, channels: int) -> tuple[Image.Image, Image.Image | None]:
+class _InputScale:
+    """All inputs are looked at only if one needs a scale that was not given."""
+
+    def __init__(self, paths: list[Path], given: ValueRange | None) -> None:
+        self._paths, self._given, self._scale, self._is_settled = paths, given, Scale(given), False
+
+    def read(self, path: Path) -> Image.Image:
+        content = read_file(path)
+        if not self._is_settled:
+            if (image := self._scale.measure(content, str(path))) is not None:
+                return as_image(image)
+            self._settle()
+        return as_image(self._scale(content))
+
+    def _settle(self) -> None:
+        self._scale, self._is_settled = Scale(self._given), True
+        for path in self._paths:
+            with suppress(OSError, UnusableImage, UserError):  # It is named in its turn.
+                self._scale.measure(read_file(path), str(path))
+        for note in self._scale.settle():
+            console.warn(note.replace("data.value_range=[BLACK,WHITE]", "--value-range BLACK WHITE"))
+        if self._scale.ranges:
+            console.say(f"{stated(self._scale.ranges, '--value-range')}.")
+
+
+def _read(path: Path, channels: int, scale: _InputScale) -> tuple[Image.Image, Image.Image | None]:
     """The upright colours at full size, and the alpha if there is any."""
     try:
-        image = open_upright(path.read_bytes(), MAX_PIXELS)
+        with memory_for(path):
+            image = scale.read(path)
     except OSError as error:
         raise UnusableImage(error.strerror) from error
-    except UserError as error:  # A format that needs an extra.
+    except UserError as error:  # A format that needs an extra, or more memory.
         raise UnusableImage(str(error)) from error
     profile, alpha = image.info.get("icc_profile"), None
-    if image.mode.startswith("I") and "transparency" in image.info:
-        alpha = Image.fromarray(np.asarray(image) != image.info.pop("transparency")).convert("L")
-    elif image.has_transparency_data:
+    if image.has_transparency_data:
         image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
         image, alpha = Image.merge("RGB", image.split()[:3]), image.getchannel("A")
     return colour.to_srgb(colour.flatten(image), profile).convert("L" if channels == 1 else "RGB"), alpha

@@ -129,7 +129,8 @@ def write_projection(
         raise UserError(f"--seed is {seed}. Give 0 to {2**32 - 1}.")
     description = model.description
     label = description.find_class(class_name)
-    target = to_float(read_image(photo, description.resolution, description.item_shape[0], description.fit))
+    as_trained = description.resolution, description.item_shape[0], description.fit
+    target = to_float(read_image(photo, *as_trained, description.value_ranges))
     if any(photo.resolve() == (out / name).resolve() for name in ("target.png", "projected.png")):
         raise UserError(f"The results would overwrite {photo}. Choose another --out.")
     with output_folder(out) as folder:

@@ -85,7 +85,13 @@ def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group,
         raise UserError(
             f"{subject} is measured at its own resolution, {spelled(description.resolution)}. Leave out --resolution."
         )
-    data = real.open(group, resolution=description.resolution, channels=description.channels, fit=description.fit)
+    data = real.open(
+        group,
+        resolution=description.resolution,
+        channels=description.channels,
+        fit=description.fit,
+        value_range=description.value_ranges or None,
+    )
     _require_alike(subject, description, real.source, data)
     evaluator = Evaluator(config, data, len(description.class_names), group, real.samples, Generate(model.latent_dim))
     return Report(evaluator.evaluate(model.generator), {"step": description.step, **evaluator.protocol(config.samples)})
@@ -107,6 +113,10 @@ def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, 
     context = {"resolution": description.resolution, "batch_size": config.batch_size}
     task = group.together(lambda: build_task(TaskConfig(**section), None, **context))
     keys = description.pairing | {"resolution": description.resolution, "fit": description.fit}
+    keys |= {
+        "value_range": description.value_ranges or None,
+        "input_value_range": description.input_value_ranges or None,
+    }
     if real.inputs or real.side_by_side:
         keys |= {"inputs": real.inputs, "side_by_side": real.side_by_side}
     elif name == "translate" and not keys.get("side_by_side"):
@@ -137,7 +147,12 @@ def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group
     resolution = real.resolution or group.on_leader(lambda: _stored_resolution(subject, real))
     data = real.open(group, resolution=resolution)
     channels = data.item_shape[0] if data.is_images else None
-    images = open_data(data_config(source=subject, resolution=resolution, channels=channels), group)
+    images = open_data(
+        data_config(
+            source=subject, resolution=resolution, channels=channels, value_range=dict(data.value_ranges) or None
+        ),
+        group,
+    )
     _require_alike(subject, images, real.source, data)
     if len(images) < 2:
         raise UserError(f"{subject} holds one image, and the metrics compare sets. Give a folder with many.")

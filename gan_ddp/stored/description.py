@@ -33,6 +33,8 @@ class Description(BaseModel):
     input_shape: tuple[int, ...] | None = None
     pairing: dict[str, Any] = {}  # The keys of the data section that say how pairs are made and held out.
     fingerprint: str | None = None  # Of the training data.
+    value_ranges: dict[str, tuple[float, float]] = {}  # Its black and white, by type of sample.
+    input_value_ranges: dict[str, tuple[float, float]] = {}
     recipe: str | None = None  # That trained it, if that is known.
     supplied: str | None = None  # The class of a generator that was passed as an object, and so cannot be built.
     numpy_seeds: bool = False  # Other trainers publish seeds of NumPy's RandomState.
@@ -56,6 +58,8 @@ class Description(BaseModel):
             input_shape=found.get("input_shape"),
             pairing={key: wanted[key] for key in _PAIRING_KEYS if key in wanted},
             fingerprint=found.get("fingerprint"),
+            value_ranges=found.get("value_ranges", {}),
+            input_value_ranges=found.get("input_value_ranges", {}),
             supplied=own.get("generator"),
             recipe=config["run"].get("recorded_recipe") if config["run"]["edition"] > 1 else None,
         )

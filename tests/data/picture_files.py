@@ -1,6 +1,8 @@
 """Small image files whose content a test can recognise after decoding."""
 
 import io
+import struct
+import zlib
 from pathlib import Path
 
 from PIL import Image
@@ -12,6 +14,18 @@ def encoded(colour, size=(12, 12), format="PNG", mode="RGB", **options):
         buffer, format, **options
     )
     return buffer.getvalue()
+
+
+def png(width, height, depth, colour_type, rows, transparent=None):
+    """Pillow cannot write every kind of PNG that it meets."""
+
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
+    key = chunk(b"tRNS", transparent) if transparent else b""
+    pixels = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))
+    return b"\x89PNG\r\n\x1a\n" + header + key + pixels + chunk(b"IEND", b"")
 
 
 def write_files(folder: Path, files: dict) -> Path:

@@ -1,12 +1,11 @@
 import io
 import struct
-import zlib
 
 import numpy as np
 import pillow_heif
 import pytest
 import torch
-from picture_files import encoded, write_files
+from picture_files import encoded, png, write_files
 from PIL import Image, ImageCms
 
 from gan_ddp import UserError, load_dataset
@@ -27,18 +26,6 @@ def read(tmp_path):
         return read_image(path, resolution, channels, fit).permute(1, 2, 0).numpy().astype(int)
 
     return read
-
-
-def png(width, height, depth, colour_type, rows, transparent=None):
-    """Pillow cannot write every kind of PNG that it meets."""
-
-    def chunk(kind, body):
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
-    key = chunk(b"tRNS", transparent) if transparent else b""
-    pixels = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))
-    return b"\x89PNG\r\n\x1a\n" + header + key + pixels + chunk(b"IEND", b"")
 
 
 def test_every_format_is_found_and_read_whatever_its_name(tmp_path):

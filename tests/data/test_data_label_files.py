@@ -72,6 +72,55 @@ def test_numbers_are_class_indices_however_they_are_spelt(tmp_path):
     assert {int(image[0, 0, 0]): label for image, label in data} == {10: 10, 20: 2, 30: 1}
 
 
+@pytest.mark.parametrize(
+    "labels", [["007", "07", "7"], ["x²", "x2", "x₂"], ["1", "①", "\uff11"], ["-01", "-1", "01.0"], ["Ⅳ", "IV", "ﬁ"]]
+)
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
+def test_labels_that_are_written_apart_stay_apart(tmp_path, labels, name, capsys):
+    text = CSV if name.endswith("csv") else JSONL
+    for old, new in zip(EXPECTED.values(), labels, strict=True):
+        text = text.replace(old, new)
+    data = load_dataset(write_files(tmp_path, IMAGES | {name: text}), 4)
+    assert named(data) == dict(zip(EXPECTED, labels, strict=True)) and len(data.class_names) == 3
+    assert "look alike" in capsys.readouterr().err
+
+
+def test_two_spellings_of_one_number_are_named(tmp_path, capsys):
+    text = CSV.replace("cat", "1").replace("dog", "1.0").replace("café", "0")
+    assert load_dataset(write_files(tmp_path, IMAGES | {"metadata.csv": text}), 4).class_names == ["0", "1"]
+    assert "'1' and '1.0' are the same number" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [
+        ('a.png,cat,\nb.png,"dog,\nc.png,eel,\n', 3),
+        ('a.png,cat,\nb.png,"dog', 3),
+        ('a,"cat,\nb,dog,\nc,"eel",\n', 2),
+        ('"a.png,cat,\n"b.png",dog,\n', 2),
+        ('a.png,cat,"12 inches\nb.png,dog,3"\n', 2),
+        ('a.png,cat,"Two\nlines"\nb.png,"dog,\n' + "c.png,eel,\n" * 20_000, 4),
+    ],
+    ids=["open", "last row", "closed by a later one", "file name", "another column", "long file"],
+)
+def test_an_unclosed_quote_stops_with_its_line(rows, line):
+    with pytest.raises(UserError, match=f"line {line}: a quote is opened and never closed"):
+        read_table("metadata.csv", f"file_name,label,text\n{rows}".encode(), None)
+
+
+def test_a_quoted_cell_may_span_lines():
+    text = 'file_name,label,text\na.png,"big\ncat","One, two,\nthree, four"\nb.png,12" dog,"Five"'
+    assert [row.label for row in read_table("metadata.csv", text.encode(), None)] == ["big cat", '12" dog']
+
+
+def test_an_encoding_can_be_given(tmp_path):
+    files = {"a.png": 100, "metadata.csv": "file_name,label\na.png,ねこ".encode("shift_jis")}
+    assert load_dataset(write_files(tmp_path, files), 4, args={"encoding": "shift_jis"}).class_names == ["ねこ"]
+    for encoding, message in {"klingon": "Unknown data.args.encoding", "utf-8": "Save it as UTF-8"}.items():
+        with pytest.raises(UserError, match=message):
+            load_dataset(tmp_path, 4, args={"encoding": encoding})
+
+
 def test_each_folder_may_have_its_own_file(tmp_path):
     files = {"x/a.png": 1, "x/metadata.csv": "file_name,label\na.png,p", "y/a.png": 2}
     write_files(tmp_path, files | {"y/metadata.csv": "file_name,label\na.png,q"})

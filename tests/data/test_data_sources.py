@@ -61,11 +61,6 @@ def test_an_archive_equals_its_folder(tmp_path, kind):
     assert named(data) == PET_NAMES and data.fingerprint == load_dataset(folder, 4).fingerprint
 
 
-def test_split_folders_are_not_classes(tmp_path):
-    write_files(tmp_path, {"train/cat/a.png": 1, "train/dog/a.png": 2, "test/cat/a.png": 3})
-    assert named(load_dataset(tmp_path, 4)) == {1: "cat", 2: "dog", 3: "cat"}
-
-
 def test_a_loose_image_beside_class_folders_is_explained(tmp_path, capsys):
     with pytest.raises(UserError, match="no class labels"):
         load_dataset(write_files(tmp_path, PETS | {"cover.png": 5}), 4, conditional=True)

@@ -39,7 +39,7 @@ def open_cached(origin: Origin, config: DataConfig, root: Path) -> PreparedImage
     slot = root / "data" / slot_name(origin, config.args, config.resolution, config.fit)
     images = find_or_build(origin, slot, lambda: _find(slot, origin, config), lambda: _build(slot, origin, config))
     if not images.has_pixels:
-        images.source = origin.open()
+        images.source = origin.open().rescaled(images.value_ranges)
         images.source.require_random_access()
     return images
 
@@ -69,6 +69,8 @@ def _would_be_listed(path: Path, folder: Path) -> bool:
 
 def slot_name(origin: Origin, args: Mapping[str, Any], size: Resolution | str, *settings: object) -> str:
     """A slot holds one source at one size. Its entries differ in channels, and in the state of the source's files."""
+    if not origin.reading.is_first:  # The entries of version 0.1.0 keep their names, and serve only its reading.
+        settings = (*settings, origin.reading)
     key = repr((prepared.VERSION, origin.name, sorted(args.items()), size, *settings))
     title = re.sub(r"[^A-Za-z0-9]+", "-", Path(origin.name).name)[:40].strip("-") or "images"
     pixels = "x".join(map(str, size)) if isinstance(size, tuple) else size

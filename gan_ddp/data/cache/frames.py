@@ -16,9 +16,12 @@ from gan_ddp.data.cache.pixel_file import DAMAGE, INDEX, PIXELS, PixelFile, read
 from gan_ddp.data.cache.prepared import PreparedSource, decode_again, require_space
 from gan_ddp.data.cache.scanning import decode_each
 from gan_ddp.data.decoding import RawImage, UnusableImage
+from gan_ddp.data.depth.scale import Ranges, as_ranges
 from gan_ddp.data.framing import Frame, Framing
+from gan_ddp.data.limits import memory_for
 from gan_ddp.data.origins import Origin
 from gan_ddp.data.source import Source
+from gan_ddp.errors import UserError
 
 _VERSION = "frames 2"  # Raise it when the layout changes, or when framing gives other pixels.
 _MANIFEST, _BLOCK = "frames.json", 32 * 2**10
@@ -52,6 +55,7 @@ class CachedFrames:
         self.names: list[str] = manifest["names"]
         self.notes: list[str] = manifest["notes"]
         self.faults: dict[int, str] = dict(manifest["faults"])
+        self.value_ranges = as_ranges(manifest["value_ranges"])
         self.framing = Framing(**manifest["framing"])
         self.source: Source | None = None
         self._records, self._pixels = read_index(folder), PixelFile(folder, manifest["bytes"], _BLOCK, is_cache=True)
@@ -84,12 +88,16 @@ class _Chosen(Source):
     """The images of a source whose names match a pattern, without their labels."""
 
     def __init__(self, source: Source, pattern: str) -> None:
-        self._source = source
+        self._source, self.scale = source, source.scale
         self._rows = [row for row in range(len(source)) if re.search(pattern, source.name(row))]
         if source.stream_order is not None:
             place_of = {row: place for place, row in enumerate(self._rows)}
             self.stream_order = [place_of[row] for row in source.stream_order if row in place_of]
         self.notes = source.notes if isinstance(source, PreparedSource) else ()  # All other notes are about labels.
+
+    @property
+    def value_ranges(self) -> Ranges:
+        return self._source.value_ranges
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -125,7 +133,7 @@ def open_frames(origin: Origin, config: DataConfig, framing: Framing, pattern: s
 
     frames = find_or_build(origin, entry.parent, find, build)
     if not config.cache:
-        frames.source = open_source()
+        frames.source = open_source().rescaled(frames.value_ranges)
     return frames
 
 
@@ -133,8 +141,8 @@ def _examples(source: Source) -> Iterator[RawImage]:
     step = max(len(source) // _EXAMPLES, 1)
     for row in source.stream_order or range(len(source)):
         if row % step == 0:
-            with suppress(UnusableImage):
-                yield source.read(row)
+            with suppress(UnusableImage, UserError), memory_for(source.name(row)):  # The scan tells of them.
+                yield source.in_bytes(source.read(row))
 
 
 def _write(folder: Path, source: Source, framing: Framing, with_pixels: bool) -> None:
@@ -157,6 +165,7 @@ def _write(folder: Path, source: Source, framing: Framing, with_pixels: bool) ->
         manifest = {
             "bytes": file.tell(),
             "framing": asdict(framing),
+            "value_ranges": source.value_ranges,
             "notes": list(source.notes),
             "faults": sorted(faults.items()),
             "names": [source.name(row) for row in range(len(source))],

@@ -18,6 +18,7 @@ from gan_ddp.config.schema import spelled
 from gan_ddp.data.cache.pixel_file import CHECKS, DAMAGE, INDEX, PIXELS, PixelFile, read_check, read_index, write_checks
 from gan_ddp.data.cache.scanning import Inventory, decoding_threads, digest_of, scan
 from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode
+from gan_ddp.data.depth.scale import Ranges, as_ranges
 from gan_ddp.data.source import Labels, Source
 from gan_ddp.data.training_set import Indices, TrainingSet
 from gan_ddp.errors import UserError
@@ -64,7 +65,7 @@ def decode_again(source: Source, row: int, digest: np.ndarray, decoder: Callable
     try:
         if not np.array_equal(digest_of(raw := source.read(row)), digest):
             raise UnusableImage("its content is another")
-        return decoder(raw)
+        return decoder(source.in_bytes(raw))
     except (UnusableImage, OSError) as error:
         raise UserError(f"'{source.name(row)}' changed during the run: {error}. Put it back.") from error
 
@@ -90,6 +91,7 @@ class PreparedImages(TrainingSet):
         except DAMAGE as error:
             raise UserError(f"Cannot read the prepared data in '{folder}': {error}. Prepare it again.") from error
         self.class_names, self.fingerprint = self.inventory.class_names, self.inventory.fingerprint
+        self.value_ranges = as_ranges(self.inventory.value_ranges)
         self.item_shape = (target.channels, *target.stored_shape[:2])
 
     @property
@@ -155,12 +157,16 @@ class PreparedImages(TrainingSet):
 class PreparedSource(Source):
     """Prepared images as the source of another size or channel count."""
 
-    def __init__(self, images: PreparedImages) -> None:
+    def __init__(self, images: PreparedImages, reading: object = None) -> None:
         self._images = images
         self.channels = images.item_shape[0]
         self.labels = Labels(images.class_names, images.inventory.labels)
         size = spelled(images.item_shape[1:])
         self.notes = [f"These images were prepared at {size} pixels, and are converted from that."]
+
+    @property
+    def value_ranges(self) -> Ranges:
+        return self._images.value_ranges
 
     def __len__(self) -> int:
         return len(self._images)

@@ -2,20 +2,23 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import starmap
 from typing import TypeVar
 
 import numpy as np
 
 from gan_ddp import console
 from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode
+from gan_ddp.data.depth.scale import Ranges, stated
+from gan_ddp.data.limits import large_images_in_turn, memory_for
 from gan_ddp.data.source import NO_LABEL, Source
 from gan_ddp.distributed.world import usable_cores
 from gan_ddp.errors import UserError
 
-_CHUNK = 32
+_CHUNK, _CHUNK_BYTES = 32, 2**24
 T = TypeVar("T")
 
 
@@ -32,6 +35,7 @@ class Inventory:
     rows: np.ndarray  # The source's index of each usable image.
     labels: np.ndarray
     digests: np.ndarray | None  # Of each raw image, by the source's index.
+    value_ranges: Ranges = field(default_factory=dict)
 
 
 def decoding_threads() -> int:
@@ -47,10 +51,12 @@ def scan(source: Source, target: ImageFormat, keep: Callable[[int, np.ndarray], 
     labels = source.labels.indices[rows] if class_names else np.zeros(len(rows), np.int64)
     # The raw input is hashed, not the pixels, so that nodes with different image libraries still agree.
     content = repr((target.resolution, target.channels, target.fit, class_names)).encode()
+    content += source.scale.identity().encode() if source.scale else b""
     fingerprint = hashlib.sha256(content + digests[rows].tobytes() + labels.tobytes()).hexdigest()[:32]
     skipped = [faults[index] for index in sorted(faults)]
     notes = list(source.notes)
-    return Inventory(target, source.channels, class_names, fingerprint, skipped, notes, rows, labels, digests)
+    found = rows, labels, digests, source.value_ranges
+    return Inventory(target, source.channels, class_names, fingerprint, skipped, notes, *found)
 
 
 def digest_of(raw: RawImage) -> np.ndarray:
@@ -66,16 +72,29 @@ def decode_each(
     """A digest of each raw image, and "name: reason" for those that are unusable."""
     digests = np.zeros((len(source), 8), np.uint8)
     faults: dict[int, str] = {}
-    with console.progress("Preparing images", len(source)) as task:
-        for index, outcome in _decode_all(source, decoder, largest_chunk):
-            if isinstance(outcome, str):
-                faults[index] = f"{source.name(index)}: {outcome}"
-                _stop_if_many(faults, len(source))
-            else:
-                pixels, digests[index] = outcome
-                if keep is not None:
-                    keep(index, pixels)
-            task.advance()
+
+    def go_through(order: Sequence[int], in_bytes: _Scaler, doing: str) -> list[int]:
+        waiting = []
+        with console.progress(doing, len(order)) as task:
+            for index, outcome in _decode_all(source, order, in_bytes, decoder, largest_chunk):
+                if outcome is None:
+                    waiting.append(index)
+                elif isinstance(outcome, str):
+                    faults[index] = f"{source.name(index)}: {outcome}"
+                    _stop_if_many(faults, len(source))
+                else:
+                    pixels, digests[index] = outcome
+                    if keep is not None:
+                        keep(index, pixels)
+                task.advance()
+        return waiting
+
+    scale, order = source.scale, range(len(source)) if source.stream_order is None else source.stream_order
+    waiting = go_through(order, scale.measure if scale else lambda raw, _: raw, "Preparing images")
+    if scale is not None:
+        source.notes = [*source.notes, *scale.settle()]
+        if waiting:
+            go_through(waiting, lambda raw, _: scale(raw), "Scaling images")
     return digests, faults
 
 
@@ -99,11 +118,17 @@ def warn_of_skipped(skipped: Sequence[str], rest: str = "") -> None:
         console.warn(f"Skipped {len(skipped):,} unusable image(s):{list_some(skipped, 20)}{rest}")
 
 
-_Outcome = tuple[T, np.ndarray] | str  # Pixels and a digest, or why there are none.
+def state_scale(ranges: Mapping[str, tuple[float, float]], key: str = "data.value_range") -> None:
+    if ranges:
+        console.say(f"Scale    {stated(ranges, key)}")
+
+
+_Outcome = tuple[T, np.ndarray] | str | None  # Pixels and a digest; why there are none; or a wait for the scale.
+_Scaler = Callable[[RawImage, str], RawImage | None]
 
 
 def _decode_all(
-    source: Source, decoder: Callable[[RawImage], T], largest_chunk: int
+    source: Source, order: Sequence[int], in_bytes: _Scaler, decoder: Callable[[RawImage], T], largest_chunk: int
 ) -> Iterator[tuple[int, _Outcome[T]]]:
     """Only a few chunks are in flight at once, so memory does not grow with the source."""
 
@@ -115,25 +140,33 @@ def _decode_all(
         except UnusableImage as error:
             return str(error)
 
-    def convert(raw: RawImage | str) -> _Outcome[T]:
-        if isinstance(raw, str):
-            return raw
+    def convert(index: int, raw: RawImage | str | None) -> tuple[int, _Outcome[T]]:
+        if isinstance(raw := read(index) if raw is None else raw, str):
+            return index, raw
         try:
-            return decoder(raw), digest_of(raw)
+            with memory_for(name := source.name(index)), large_images_in_turn():
+                if (image := in_bytes(raw, name)) is None:
+                    return index, None
+                return index, (decoder(image), digest_of(raw))
         except UnusableImage as error:
-            return str(error)
+            return index, str(error)
 
-    order = range(len(source)) if source.stream_order is None else source.stream_order
+    def chunks(size: int) -> Iterator[list[tuple[int, RawImage | str | None]]]:
+        """A stream is read here, in order. Other sources are read by the threads."""
+        chunk, held = [], 0
+        for index in order:
+            chunk.append((index, raw := None if source.stream_order is None else read(index)))
+            held += len(raw) if isinstance(raw, bytes) else 0
+            if len(chunk) == size or held > _CHUNK_BYTES:
+                yield chunk
+                chunk, held = [], 0
+        yield chunk
+
     threads = decoding_threads()
-    chunk_size = max(1, min(largest_chunk, len(order) // (4 * threads)))
     pending: deque[Future[list[tuple[int, _Outcome[T]]]]] = deque()
     with ThreadPoolExecutor(threads, "decode") as pool:
-        for start in range(0, len(order), chunk_size):
-            chunk = order[start : start + chunk_size]
-            raws = map(read, chunk) if source.stream_order is None else [read(index) for index in chunk]
-            pending.append(
-                pool.submit(list, zip(chunk, map(convert, raws), strict=True))
-            )  # Lazy until the pool runs it.
+        for chunk in chunks(max(1, min(largest_chunk, len(order) // (4 * threads)))):
+            pending.append(pool.submit(list, starmap(convert, chunk)))  # Lazy until the pool runs it.
             if len(pending) > 2 * threads:
                 yield from pending.popleft().result()
         for future in pending:

@@ -3,6 +3,7 @@
 import hashlib
 import lzma
 import os
+import re
 import stat
 import tarfile
 import threading
@@ -14,10 +15,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from gan_ddp.data.decoding import UnusableImage
+from gan_ddp.data.decoding import IMAGE_SUFFIXES
+from gan_ddp.data.limits import MAX_PACKED_BYTES, UnusableImage, check_file, memory_for
 from gan_ddp.errors import UserError
 
 READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
+_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+ARCHIVE_SUFFIXES = (".zip", *_TAR_SUFFIXES)
 _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found", "system volume information"}
 _ZIP_ENCRYPTED, _ZIP_UTF8_NAME = 0x1, 0x800
 
@@ -52,9 +56,14 @@ class Container(ABC):
 
     def read(self, name: str) -> bytes:
         try:
-            return self._read(name)
+            with memory_for(self.path / name):
+                return self._read(name)
         except (*READ_ERRORS, NotImplementedError) as error:
             raise UnusableImage(getattr(error, "strerror", None) or str(error)) from error
+
+    def folders(self, name: str) -> list[str]:
+        """Those above a file that may name its class."""
+        return name.split("/")[:-1]
 
     @abstractmethod
     def _read(self, name: str) -> bytes: ...
@@ -87,7 +96,12 @@ class Folder(Container):
         return digest.hexdigest()[:16]
 
     def _read(self, name: str) -> bytes:
-        return self.locate(name).read_bytes()
+        return read_file(self.locate(name))
+
+
+def read_file(path: Path) -> bytes:
+    check_file(path.stat().st_size)
+    return path.read_bytes()
 
 
 def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, tuple[int, int]]]:
@@ -124,13 +138,19 @@ class Archive(Container):
         self.path = path
         self._lock = threading.Lock()
         try:
-            self._archive = self._open()
-            members = {tidy_name(name): member for name, member in self._list()}
-        except READ_ERRORS as error:
+            with memory_for(path):
+                self._archive = self._open()
+                members = {tidy_name(name): member for name, member in self._list()}
+        except (*READ_ERRORS, NotImplementedError, UnicodeError) as error:
             raise UserError(f"The archive '{path}' is damaged or cut short: {error}. Fetch it again.") from error
-        self._opened_by = os.getpid()
+        self._opened_by: int | None = os.getpid()
         self._members = {name: member for name, member in members.items() if not any(map(is_litter, name.split("/")))}
         self.names = list(self._members)
+
+    def close(self) -> None:
+        """The next read opens it again."""
+        self._archive.close()
+        self._opened_by = None
 
     def _open(self) -> zipfile.ZipFile | tarfile.TarFile:
         if not is_tar(self.path):
@@ -142,21 +162,40 @@ class Archive(Container):
 
     def _list(self) -> list[tuple[str, zipfile.ZipInfo | tarfile.TarInfo]]:
         if isinstance(self._archive, tarfile.TarFile):
-            return [(member.name, member) for member in self._archive if member.isfile() or member.islnk()]
+            return [(each.name, each) for each in map(self._checked, self._archive) if each.isfile() or each.islnk()]
         if any(member.flag_bits & _ZIP_ENCRYPTED for member in self._archive.infolist()):
             raise UserError(f"'{self.path}' is protected by a password. Unpack it, and use the folder.")
         return [(_zip_name(member), member) for member in self._archive.infolist() if not member.is_dir()]
 
+    def _checked(self, member: tarfile.TarInfo) -> tarfile.TarInfo:
+        """To skip a member of a compressed tar is to unpack it."""
+        try:
+            if self.is_stream and member.name.lower().endswith((*IMAGE_SUFFIXES, ".csv", ".json", ".jsonl")):
+                check_file(member.size, MAX_PACKED_BYTES)
+        except UnusableImage as error:
+            raise UserError(f"Cannot read '{member.name}' in '{self.path}': {error}. Unpack the archive.") from None
+        return member
+
     def _read(self, name: str) -> bytes:
+        member = self._members[name]
+        check_file(member.file_size if isinstance(member, zipfile.ZipInfo) else member.size, MAX_PACKED_BYTES)
         with self._lock:
             if self._opened_by != os.getpid():  # A forked worker would share the parent's place in the file.
                 self._archive, self._opened_by = self._open(), os.getpid()
-            extract = self._archive.extractfile if isinstance(self._archive, tarfile.TarFile) else self._archive.open
-            return extract(self._members[name]).read()  # type: ignore[arg-type, union-attr]
+            if isinstance(member, zipfile.ZipInfo):  # Without a size, it would unpack more than it has declared.
+                return self._archive.open(member).read(member.file_size + 1)  # type: ignore[union-attr, arg-type]
+            try:
+                return self._archive.extractfile(member).read()  # type: ignore[union-attr]
+            except KeyError:
+                raise UnusableImage("it is a link to a file that the archive lacks") from None
 
 
 def is_tar(path: Path) -> bool:
-    return path.name.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz"))
+    return path.name.lower().endswith(_TAR_SUFFIXES)
+
+
+def archive_stem(name: str) -> str:
+    return re.sub(r"(?i)(\.tar)?\.\w+$", "", name)
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:

@@ -1,14 +1,20 @@
 """Image files in a folder or an archive, labelled by a file beside them or by their subfolders."""
 
+from collections.abc import Collection, Sequence
 from itertools import takewhile
 
 from gan_ddp.data.decoding import HEIC_SUFFIXES, IMAGE_SUFFIXES, RawImage, require_heic
-from gan_ddp.data.formats.containers import Container
-from gan_ddp.data.labels.files import labels_from_files
-from gan_ddp.data.source import Labels, Source
+from gan_ddp.data.formats.containers import ARCHIVE_SUFFIXES, Container
+from gan_ddp.data.labels.files import LabelFiles, is_label_file
+from gan_ddp.data.source import CURRENT, Labels, Reading, Source
+from gan_ddp.data.splits import ALL, SPLIT_OF, choose_split, split_in, splits_by_path, usual_spelling
 from gan_ddp.errors import UserError
 
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+_SOURCE_SUFFIXES = (*ARCHIVE_SUFFIXES, ".npy", ".npz", ".parquet")
+_FOREIGN_SUFFIXES = (
+    *(".7z", ".rar", ".gz", ".zst", ".h5", ".hdf5", ".mdb", ".tfrecord", ".tfrecords", ".arrow"),
+    *(".dcm", ".nii", ".fits", ".exr", ".czi", ".nd2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".jxl"),
+)
 
 
 def is_image(name: str) -> bool:
@@ -16,20 +22,54 @@ def is_image(name: str) -> bool:
 
 
 class ImageFiles(Source):
-    def __init__(self, container: Container, label_column: str | None = None, labels: bool = True) -> None:
+    def __init__(
+        self,
+        container: Container,
+        label_column: str | None = None,
+        labels: bool = True,
+        split: str | None = None,
+        encoding: str | None = None,
+        reading: Reading = CURRENT,
+    ) -> None:
         self._container = container
-        self._names = sorted(filter(is_image, container.names))
-        if not self._names:
+        images = sorted(filter(is_image, container.names))
+        if not images:
             raise UserError(f"Found no images in '{container.path}'. {_advice(container)}")
+        if split is None and (reading.is_first or reading.all_splits):
+            split = ALL
+
+        def of_split(splits: Sequence[str | None]) -> tuple[list[str], list[str]]:
+            places, notes = choose_split(splits, split, container.path)
+            return [images[place] for place in places], notes
+
+        by_path = splits_by_path(images)
+        self._names, notes = of_split(by_path) if any(by_path) else (images, [])
+        files = LabelFiles(container, images, self._names if labels else [], label_column, encoding, reading)
+        if not any(by_path):
+            self._names, notes = of_split(files.splits() or _only_split(images, split))
         if any(name.lower().endswith(HEIC_SUFFIXES) for name in self._names):
             require_heic()
         if container.is_stream:
             index_of = {name: index for index, name in enumerate(self._names)}
             self.stream_order = [index_of[name] for name in container.names if name in index_of]
         if labels:
-            found, notes = labels_from_files(container, self._names, label_column)
-            self.labels, more_notes = _labels_from_folders(self._names) if found is None else (found, [])
-            self.notes = notes + more_notes
+            self.labels, more = self._find_labels(files, split == ALL and any(by_path), reading)
+            notes += more
+        if split is None and not any(by_path):
+            notes += _held_out_without_train(self._names)
+        self.notes = notes + passed_over(list(filter(may_hold_images, container.names)))
+
+    def _find_labels(self, files: LabelFiles, is_merged: bool, reading: Reading) -> tuple[Labels, list[str]]:
+        if (found := files.labels(self._names)) is not None:
+            return found, files.notes
+        folders = list(map(self._container.folders, self._names))
+        words = SPLIT_OF.keys() - {"eval", "evaluation"} if reading.is_first else set(SPLIT_OF)
+        if is_merged and not reading.is_first:
+            words |= {name.lower() for name in set().union(*folders) if split_in(name)[0]}
+        found, notes = _labels_from_folders(self._names, folders, words)
+        if files.lack_classes and all(map(str.isdecimal, found.class_names)) and not reading.is_first:
+            found = Labels()  # Beside such a file, numbered folders only keep the listings short.
+        return found, files.notes + notes
 
     def __len__(self) -> int:
         return len(self._names)
@@ -48,22 +88,50 @@ class ImageFiles(Source):
             )
 
 
+def may_hold_images(name: str) -> bool:
+    return name.lower().endswith(_SOURCE_SUFFIXES + _FOREIGN_SUFFIXES) and not is_label_file(name)
+
+
+def passed_over(names: Sequence[str]) -> list[str]:
+    if not names:
+        return []
+    mend = "To train on them, give data.source only them, in a format that it reads."
+    return [f"{len(names):,} file(s) that may hold images are not read, such as {', '.join(names[:3])}. {mend}"]
+
+
 def _advice(container: Container) -> str:
     for name in container.names:
-        if name.lower().endswith((".zip", ".tar", ".gz", ".tgz", ".npy", ".npz", ".parquet")):
+        if name.lower().endswith((*_SOURCE_SUFFIXES, ".gz")):
             return f"To train on '{name}', set data.source to that file, unpacking it first if it is in an archive."
     return "Set data.source to a folder or an archive of JPEG, PNG, WebP, BMP, TIFF, GIF, AVIF or HEIC files."
 
 
-def _labels_from_folders(names: list[str]) -> tuple[Labels, list[str]]:
+def _only_split(images: list[str], split: str | None) -> list[str | None]:
+    """A folder with no other split beside it is a split only if it is asked for."""
+    wanted = split and usual_spelling(split)
+    named = [wanted is not None and wanted in map(usual_spelling, name.split("/")[:-1]) for name in images]
+    return [wanted if is_named else "other" if any(named) else None for is_named in named]
+
+
+def _held_out_without_train(names: list[str]) -> list[str]:
+    parents = sorted({name.rpartition("/")[0] for name in names})
+    held_out = [each for each in parents if {"val", "test"} & set(map(usual_spelling, each.split("/")))]
+    if not 0 < len(held_out) < len(parents):
+        return []
+    return [f"'{held_out[0]}' is trained on like any other folder. If it is a val or test split, move it away."]
+
+
+def _labels_from_folders(
+    names: list[str], folders: list[list[str]], splits: Collection[str]
+) -> tuple[Labels, list[str]]:
     """The first level of folders at which images part ways names the classes, unless it only names splits."""
-    parents = [name.rpartition("/")[0] for name in names]
-    below = {parent: parent.split("/") if parent else [] for parent in set(parents)}
+    parents = list(map(tuple, folders))
+    below = {parent: parent for parent in parents}
     while True:
         levels = zip(*below.values(), strict=False)
         shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
         below = {parent: parts[shared:] for parent, parts in below.items()}
-        if not all(parts and parts[0].lower() in _SPLITS for parts in below.values()):
+        if not all(parts and parts[0].lower() in splits for parts in below.values()):
             break
         below = {parent: parts[1:] for parent, parts in below.items()}
     if all(below.values()):

@@ -1,19 +1,22 @@
 """Parquet files with a column of encoded images, as Hugging Face stores them."""
 
 import bisect
-import json
+import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gan_ddp.data.decoding import RawImage, UnusableImage
-from gan_ddp.data.source import Labels, Source
+from gan_ddp.data.decoding import RawImage
+from gan_ddp.data.formats.parquet_files import class_names, open_parquet, read_columns, reading_parquet, unpacked_bytes
+from gan_ddp.data.limits import UnusableImage, check_count
+from gan_ddp.data.source import CURRENT, Labels, Reading, Source
+from gan_ddp.data.splits import ALL, SPLIT_COLUMNS, choose_split, split_in, splits_in_column, usual_spelling
 from gan_ddp.errors import UserError, require_extra, suggest
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category")
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 64, 2**26
 
 
 class ParquetImages(Source):
@@ -24,93 +27,129 @@ class ParquetImages(Source):
         image_column: str | None = None,
         label_column: str | None = None,
         labels: bool = True,
+        reading: Reading = CURRENT,
     ) -> None:
         require_extra("pyarrow", "parquet", "Reading Parquet files")
-        self._paths = _files_of_split(sorted(paths), split)
-        schema = _open(self._paths[0]).schema_arrow
-        self._column = _choose_column(schema, image_column, _image_columns(schema), "image_column")
+        self._paths, split_column = sorted(paths), None
+        if not reading.is_first and len(set(_splits_by_name(self._paths))) == 1:
+            split_column = _named(open_parquet(self._paths[0]).schema_arrow, SPLIT_COLUMNS, but=label_column)
+        if split_column is None:
+            self._paths = (_named_after if reading.is_first else _files_of_split)(self._paths, split)
+        schema = open_parquet(self._paths[0]).schema_arrow
+        self._column = _choose_column(schema, image_column, next(iter(_image_columns(schema)), None), "image_column")
         if self._column not in _image_columns(schema):
             raise UserError(
                 f"'{self._paths[0]}' has no column of encoded images among: {', '.join(schema.names)}. "
                 "Store each image file's bytes in a binary column, and name it in data.args.image_column."
             )
-        usual = [name for wanted in _LABEL_COLUMNS for name in schema.names if name.lower() == wanted]
-        label_column = _choose_column(schema, label_column, usual, "label_column") if labels else None
+        label_column = (
+            _choose_column(schema, label_column, _named(schema, _LABEL_COLUMNS), "label_column") if labels else None
+        )
 
-        self._groups: list[tuple[Path, int]] = []
+        self._groups: list[tuple[Path, int, int]] = []  # With the number of rows to read at once.
         self._starts = [0]  # The index of each row group's first image, and then the count of all.
-        values: list[Any] = []
+        values: list[tuple[list[Any], list[str]]] = []  # Each file's labels and class names.
+        splits: list[Any] = []
         for path in self._paths:
-            file = _open(path)
-            if missing := {self._column, label_column} - {None, *file.schema_arrow.names}:
-                raise UserError(f"'{path}' lacks the column '{missing.pop()}' of the other files. Move it away.")
-            for group in range(file.num_row_groups):
-                self._groups.append((path, group))
-                self._starts.append(self._starts[-1] + file.metadata.row_group(group).num_rows)
-            if label_column is not None:
-                values += file.read([label_column]).column(0).to_pylist()
-        if not len(self):
+            file = self._add_groups(path, label_column, split_column)
+            cells = read_columns(path, file, [name for name in (label_column, split_column) if name])
+            values.append((cells.get(label_column or "", []), class_names(file, label_column)))
+            splits += cells.get(split_column or "", [])
+        if not self._starts[-1]:
             raise UserError(f"'{self._paths[0]}' has no rows. Choose a file with images in it.")
-        if all(isinstance(value, int | str | None) for value in values):
-            # Hugging Face writes -1 where a label is withheld.
-            known = [None if value == -1 else int(value) if isinstance(value, bool) else value for value in values]
-            self.labels = Labels.from_values(known, _class_names(schema, label_column))
-        else:
-            self.notes = [f"The column '{label_column}' holds neither whole numbers nor names, so it is not used."]
+        self._rows: Sequence[int] = range(self._starts[-1])
+        self.notes: list[str] = []
+        if any(by_row := splits_in_column(splits)):
+            self._rows, self.notes = choose_split(by_row, split, self._paths[0])
+        elif split_column:
+            _files_of_split(self._paths, split)  # It refuses a split that is not there.
+        self._set_labels(values, label_column, reading)
+        if len(folders := sorted({path.parent for path in self._paths})) > 1 and split != ALL:
+            both = f"'{folders[0]}' and '{folders[1]}'"
+            self.notes.append(f"Parquet files of {len(folders)} folders are used together, among them {both}.")
         self.stream_order = range(len(self))
         self._lock = threading.Lock()
         self._cells: Iterator[Any] = iter(())
-        self._next_index = self._group_end = 0
+        self._next_row = self._group_end = 0
+
+    def _add_groups(self, path: Path, *other_columns: str | None) -> Any:
+        file = open_parquet(path)
+        if missing := {self._column, *other_columns} - {None, *file.schema_arrow.names}:
+            raise UserError(f"'{path}' lacks the column '{missing.pop()}' of the other files. Move it away.")
+        for group in range(file.num_row_groups):
+            rows, size = file.metadata.row_group(group).num_rows, unpacked_bytes(path, file, group, [str(self._column)])
+            self._groups.append((path, group, max(1, min(_ROWS_AT_ONCE, rows * _BYTES_AT_ONCE // max(size, 1)))))
+            self._starts.append(self._starts[-1] + rows)
+        check_count(self._starts[-1], path.parent)
+        return file
+
+    def _set_labels(self, files: list[tuple[list[Any], list[str]]], column: str | None, reading: Reading) -> None:
+        if not all(isinstance(value, int | str | None) for values, _ in files for value in values):
+            self.notes.append(f"The column '{column}' holds neither whole numbers nor names, so it is not used.")
+            return
+        # Numbers mean what their own file says, so files that disagree are joined by name.
+        agree = reading.is_first or all(names == files[0][1] for _, names in files)
+        known: list[int | str | None] = []
+        for values, names in files:
+            name_of: dict[Any, Any] = {-1: None, **({} if agree else dict(enumerate(names)))}  # -1: withheld.
+            known += [name_of.get(value, int(value) if isinstance(value, bool) else value) for value in values]
+        if known:
+            self.labels = Labels.from_values([known[row] for row in self._rows], files[0][1] if agree else ())
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return len(self._rows)
 
     def read(self, index: int) -> RawImage:
+        row = self._rows[index]
         with self._lock:
-            if not self._next_index <= index < self._group_end:
-                group = self._group_of(index)
+            if not self._next_row <= row < self._group_end:
+                group = self._group_of(row)
                 self._cells = self._read_group(*self._groups[group])
-                self._next_index, self._group_end = self._starts[group : group + 2]
-            while self._next_index <= index:
-                cell = next(self._cells)
-                self._next_index += 1
-        value = cell.as_py()
+                self._next_row, self._group_end = self._starts[group : group + 2]
+            while self._next_row <= row:
+                cell = next(self._cells, None)
+                self._next_row += 1
+        value = None if cell is None else cell.as_py()
         content = value.get("bytes") if isinstance(value, dict) else value
-        if content is None:
+        if not isinstance(content, bytes):
             raise UnusableImage("the row holds no image bytes")
         return content
 
     def name(self, index: int) -> str:
-        path, group = self._groups[position := self._group_of(index)]
-        return f"{path.name}, row {index - self._starts[position - group]}"
+        path, group, _ = self._groups[position := self._group_of(self._rows[index])]
+        return f"{path.name}, row {self._rows[index] - self._starts[position - group]}"
 
-    def _group_of(self, index: int) -> int:
-        return bisect.bisect_right(self._starts, index) - 1
+    def _group_of(self, row: int) -> int:
+        return bisect.bisect_right(self._starts, row) - 1
 
-    def _read_group(self, path: Path, group: int) -> Iterator[Any]:
-        try:
-            for batch in _open(path).iter_batches(_ROWS_AT_ONCE, [group], [self._column], use_threads=False):
+    def _read_group(self, path: Path, group: int, rows_at_once: int) -> Iterator[Any]:
+        with reading_parquet(path):
+            for batch in open_parquet(path).iter_batches(rows_at_once, [group], [self._column], use_threads=False):
                 yield from batch.column(0)
-        except (OSError, ValueError) as error:
-            raise _unreadable(path, error) from error
 
 
-def _open(path: Path) -> Any:
-    from pyarrow.parquet import ParquetFile
+def _splits_by_name(paths: list[Path]) -> list[str | None]:
+    """As in `train-00000-of-00002.parquet`, `partial-train/0000.parquet` and `split=test/part-0.parquet`."""
+    root = os.path.commonpath([path.parent for path in paths])
 
-    try:
-        return ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-    except (OSError, ValueError) as error:
-        raise _unreadable(path, error) from error
+    def split_of(path: Path) -> str | None:
+        # Hugging Face names a shard after its split, whatever that is called.
+        shard = re.fullmatch(r"(.+)-\d+-of-\d+(-\w+)?", path.stem)
+        named = (split_in(part)[0] for part in reversed(path.relative_to(root).parts))
+        return next(filter(None, named), shard and shard[1].lower())
+
+    found = list(map(split_of, paths))
+    return [split or "other" for split in found] if "train" in found else found
 
 
-def _unreadable(path: Path, error: Exception) -> UserError:
-    return UserError(f"Cannot read '{path}' as Parquet: {str(error).strip().rstrip('.')}. Fetch it again.")
+def _files_of_split(paths: list[Path], wanted: str | None) -> list[Path]:
+    splits = _splits_by_name(paths)
+    if wanted is not None and usual_spelling(wanted) not in (ALL, *splits):  # A name of the data set's own.
+        return _named_after(paths, wanted)
+    return [paths[place] for place in choose_split(splits, wanted, os.path.commonpath(paths))[0]]
 
 
-def _files_of_split(paths: list[Path], split: str | None) -> list[Path]:
-    """Splits are named as in `train-00000-of-00002.parquet` or `train/0000.parquet`."""
-
+def _named_after(paths: list[Path], split: str | None) -> list[Path]:
     def belongs(path: Path) -> bool:
         name = split or "train"
         in_file_name = re.search(rf"(^|[-_.]){re.escape(name)}[-_.\d]", path.name, re.IGNORECASE)
@@ -134,14 +173,11 @@ def _image_columns(schema: Any) -> list[str]:
     return sorted(names, key=lambda name: name.lower() not in ("image", "img"))
 
 
-def _choose_column(schema: Any, given: str | None, usual: list[str], argument: str) -> str | None:
+def _named(schema: Any, usual: Sequence[str], but: str | None = None) -> str | None:
+    return next((name for wanted in usual for name in schema.names if name.lower() == wanted and name != but), None)
+
+
+def _choose_column(schema: Any, given: str | None, usual: str | None, argument: str) -> str | None:
     if given is not None and given not in schema.names:
         raise UserError(f"'data.args.{argument}' is '{given}', which is no column. {suggest(given, schema.names)}")
-    return given or next(iter(usual), None)
-
-
-def _class_names(schema: Any, column: str | None) -> list[str]:
-    try:
-        return json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
-    except (KeyError, TypeError, ValueError):
-        return []
+    return given or usual

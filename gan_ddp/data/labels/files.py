@@ -2,53 +2,117 @@
 
 import posixpath
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
 from gan_ddp.data.cache.scanning import list_some
-from gan_ddp.data.decoding import UnusableImage
 from gan_ddp.data.formats.containers import Container, tidy_name
-from gan_ddp.data.labels.tables import NoClasses, Row, read_table, table_error
-from gan_ddp.data.source import Labels
+from gan_ddp.data.labels.tables import Row, Table, parse_table, table_error
+from gan_ddp.data.labels.values import Label, class_of
+from gan_ddp.data.limits import UnusableImage, memory_for
+from gan_ddp.data.source import Labels, Reading
+
+PARQUET_TABLE = "metadata.parquet"
+_OTHER_TABLE = re.compile(r"(?i)(label|metadata|annotation|^train\b)[^/]*\.(csv|tsv|json|jsonl|xlsx?|parquet)$")
 
 
 def is_label_file(name: str) -> bool:
-    return posixpath.basename(name).lower() in ("metadata.csv", "metadata.jsonl", "dataset.json")
+    return posixpath.basename(name).lower() in ("metadata.csv", "metadata.jsonl", "dataset.json", PARQUET_TABLE)
 
 
-def labels_from_files(
-    container: Container, images: list[str], label_column: str | None
-) -> tuple[Labels | None, list[str]]:
-    """The labels of `images`, or None where no file speaks of classes; and what is worth a warning."""
-    tables, notes = {}, []
-    for name in sorted(filter(is_label_file, container.names)):
+def is_class_file(name: str) -> bool:
+    """WebDataset keeps the class of 7.jpg in 7.cls."""
+    return name.endswith(".cls")
+
+
+def is_other_table(name: str) -> bool:
+    return _OTHER_TABLE.search(posixpath.basename(name)) is not None and not is_label_file(name)
+
+
+class LabelFiles:
+    """The label files above the images in `used`. Rows are matched to all `images`, so none lands in another split."""
+
+    def __init__(
+        self,
+        container: Container,
+        images: list[str],
+        used: list[str],
+        label_column: str | None,
+        encoding: str | None,
+        reading: Reading,
+    ) -> None:
+        self._container, self._images, self._reading = container, images, reading
+        self._tables: dict[str, Table] = {}
+        above = {folder for name in {posixpath.dirname(image) for image in used} for folder in _and_parents(name)}
+        for name in sorted(filter(is_label_file, container.names)):
+            is_wanted = posixpath.dirname(name) in above
+            if reading.is_first:
+                is_wanted = bool(used) and not name.lower().endswith(PARQUET_TABLE)
+            if is_wanted:
+                with memory_for(name):
+                    self._tables[name] = parse_table(name, self._read(name), label_column, encoding, reading)
+        self._finder = _ImageFinder(images if self._tables else [])
+        self.lack_classes = not all(table.has_classes for table in self._tables.values())
+        self.notes = [note for table in self._tables.values() for note in table.notes]
+
+    def splits(self) -> list[str | None]:
+        """That of each image, or nothing where no file has a column of splits."""
+        found = {
+            self._find(name, row): row.split for name, table in self._tables.items() for row in table.rows if row.split
+        }
+        return [found.get(image) for image in self._images] if found else []
+
+    def labels(self, used: list[str]) -> Labels | None:
+        """None where no file speaks of these images' classes."""
+        tables = {name: table.rows for name, table in self._tables.items() if table.has_classes}
+        matched = self._match(tables) if tables else self._class_files(used)
+        if not any(image in matched for image in used) and (matched or not tables):
+            others = list(filter(is_other_table, self._container.names))
+            if others and not self._tables:
+                self.notes.append(f"'{others[0]}' is not read. A label file is named metadata.csv or metadata.jsonl.")
+            return None
+        labels = Labels.from_values([matched.get(image) for image in used])
+        self.notes += _likely_typos(labels.class_names)
+        return labels
+
+    def _match(self, tables: dict[str, list[Row]]) -> dict[str, Label]:
+        matched: dict[str, Row] = {}
+        strays = []
+        for name, rows in tables.items():
+            for row in rows:
+                if (image := self._find(name, row)) is None:
+                    strays.append(f"{row.place}: '{row.file_name}'")
+                elif (earlier := matched.setdefault(image, row)).label != row.label:
+                    both = f"{earlier.label!r} ({earlier.place}) and {row.label!r} ({row.place})"
+                    raise table_error(f"'{image}' is both {both}. Keep one")
+        if strays and not matched:
+            example = self._images[0]
+            raise table_error(f"No row names an image that is there ({strays[0]}). Write names such as '{example}'")
+        if strays:
+            self.notes.append(f"{len(strays):,} row(s) of labels name no image that is there:{list_some(strays, 5)}")
+        return {image: row.label for image, row in matched.items()}
+
+    def _class_files(self, used: list[str]) -> dict[str, Label]:
+        names = [] if self._reading.is_first else list(filter(is_class_file, self._container.names))
+        image_of = {f"{posixpath.splitext(image)[0]}.cls": image for image in (used if names else [])}
+        return {
+            image_of[name]: class_of(self._read(name).decode(errors="replace")) for name in names if name in image_of
+        }
+
+    def _find(self, table: str, row: Row) -> str | None:
+        return self._finder.find(posixpath.dirname(table), row.file_name)
+
+    def _read(self, name: str) -> bytes:
         try:
-            tables[name] = read_table(name, container.read(name), label_column)
-        except NoClasses as reason:
-            notes.append(str(reason))
+            return self._container.read(name)
         except UnusableImage as error:
             raise table_error(f"Cannot read '{name}': {error}. Repair it") from error
-    if not tables:
-        return None, notes
 
-    finder = _ImageFinder(images)
-    matched: dict[str, Row] = {}
-    strays = []
-    for name, rows in tables.items():
-        for row in rows:
-            image = finder.find(posixpath.dirname(name), row.file_name)
-            if image is None:
-                strays.append(f"{row.place}: '{row.file_name}'")
-            elif (earlier := matched.setdefault(image, row)).label != row.label:
-                raise table_error(
-                    f"'{image}' is both {earlier.label!r} ({earlier.place}) and {row.label!r} ({row.place}). Keep one"
-                )
-    if strays and not matched:
-        raise table_error(f"No row names an image that is there ({strays[0]}). Write names such as '{images[0]}'")
-    if strays:
-        notes.append(f"{len(strays):,} row(s) of labels name no image that is there:{list_some(strays, 5)}")
-    labels = Labels.from_values([matched[image].label if image in matched else None for image in images])
-    return labels, notes + _likely_typos(labels.class_names)
+
+def _and_parents(folder: str) -> list[str]:
+    parts = folder.split("/")
+    return ["/".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
 class _ImageFinder:
@@ -79,16 +143,24 @@ def _stem(name: str) -> str:
 
 
 def _likely_typos(class_names: list[str]) -> list[str]:
-    spellings = _grouped((re.sub(r"[\W_]", "", name.casefold()), name) for name in class_names)
+    spellings = _grouped((_letters(name), name) for name in class_names)
     notes = [
         f"The labels {' and '.join(map(repr, names))} look alike, but count as different classes."
         for letters, names in spellings.items()
-        if len(names) > 1 and len(letters) > 1  # In a set of characters, 'A' and 'a' are meant to differ.
+        if len(names) > 1
+        and (len(letters) > 1 or letters.isdigit())  # In a set of characters, 'A' and 'a' are meant to differ.
     ]
     words = [name for name in class_names if not name.lstrip("-").isdigit()]
     if 0 < 2 * len(words) < len(class_names):
         notes.append(f"Most labels are numbers, but {words[0]!r} is not, so all of them are taken as names.")
     return notes[:5]
+
+
+def _letters(name: str) -> str:
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(
+        r"(?<![\d.,])0+(?=\d)", "", plain if re.fullmatch(r"[-+\d.,]+", plain) else re.sub(r"[\W_]", "", plain)
+    )
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

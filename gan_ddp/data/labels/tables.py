@@ -1,75 +1,119 @@
-"""`metadata.csv`, `metadata.jsonl` and StyleGAN's `dataset.json`, as people and spreadsheets save them."""
+"""`metadata.csv`, `.jsonl`, `.parquet` and StyleGAN's `dataset.json`, as people and spreadsheets save them."""
 
 import csv
 import io
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
-from decimal import Decimal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import chardet
 
-from gan_ddp.errors import UserError, suggest
+from gan_ddp.data.decoding import IMAGE_SUFFIXES
+from gan_ddp.data.formats.parquet_files import open_parquet, read_columns
+from gan_ddp.data.labels.values import Label, NotAClass, class_of, merged_spellings
+from gan_ddp.data.source import CURRENT, Reading
+from gan_ddp.data.splits import SPLIT_COLUMNS, splits_in_column
+from gan_ddp.errors import UserError, first_line, suggest
 
 _FILE_COLUMNS = ("filename", "file", "path", "filepath", "image", "imagepath", "imagefilename")
 _LABEL_COLUMNS = ("label", "labels", "class", "classname", "category")
-_BLANKS = ("", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#value!")
-# "1.000" stays a name: it is one in some countries, and a thousand in others.
-_NUMBER = re.compile(r"(?!.*[.,]000$)[+-]?[0-9]{1,18}([.,][0-9]+)?([eE][+-][0-9]{1,2})?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a\0"))
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # Excel's plain "CSV" on Windows. A few labels are little evidence, and most further pages make Western files misread.
 # ISO 8859-10 does the opposite: without it, chardet takes some files with one accented name for Cyrillic.
 _CODE_PAGES = ("cp1252", "iso8859-10", "cp1251", "gb18030")
 
+_Record = tuple[str, dict[str, Any]]  # A place, and its cells by column.
+
 
 class Row(NamedTuple):
     place: str  # For messages: "metadata.csv, line 3".
     file_name: str
-    label: int | str | None
+    label: Label
+    split: str | None = None
 
 
-class NoClasses(Exception):
-    """A table is sound but holds something other than classes, such as captions."""
+class Table(NamedTuple):
+    rows: list[Row]
+    has_classes: bool  # A sound table may hold something else, such as captions.
+    notes: list[str]
 
 
 def read_table(name: str, content: bytes, label_column: str | None) -> list[Row]:
-    text = _decode_text(name, content)
-    if name.lower().endswith(".csv"):
-        records = list(_csv_records(name, text))
-    elif name.lower().endswith(".jsonl"):
-        records = list(_jsonl_records(name, text))
-    else:
-        return _stylegan_rows(name, text)
-    if not records:
-        raise table_error(f"'{name}' has no rows. Add one for each image")
-    columns = {column for _, record in records for column in record}
-    file_key = next((key for key in _FILE_COLUMNS if key in columns), None)
-    label_key = _key(label_column) if label_column else next((key for key in _LABEL_COLUMNS if key in columns), None)
-    if file_key is None:
-        raise table_error(f"'{name}' has no file_name field. Add one")
-    if label_key is None:
-        raise NoClasses(f"'{name}' has no label column. data.args.label_column names another.")
-    if label_key not in columns:
-        raise UserError(f"'{name}' has no column '{label_column}'. {suggest(label_key, columns - {''})}")
-    return [Row(at, _clean(str(row.get(file_key) or "")), _label(at, row.get(label_key))) for at, row in records]
+    return parse_table(name, content, label_column).rows
+
+
+def parse_table(
+    name: str, content: bytes, label_column: str | None, encoding: str | None = None, reading: Reading = CURRENT
+) -> Table:
+    kind = name.lower().rpartition(".")[2]
+    if kind == "parquet":
+        try:
+            return _table(name, _parquet_records(name, content, label_column), label_column, reading)
+        except ImportError:
+            return Table([], False, [f"'{name}' is not read, as that needs the 'parquet' extra."])
+    text = _decode_text(name, content, encoding, _CODE_PAGES[:1] if reading.is_first else _CODE_PAGES)
+    if kind == "csv":
+        return _table(name, list(_csv_records(name, text, reading)), label_column, reading)
+    if kind == "jsonl":
+        return _table(name, list(_jsonl_records(name, text)), label_column, reading)
+    if (records := _stylegan_records(name, text)) is None:
+        return Table([], False, [f"'{name}' has no \"labels\" entry, so it is not used."])
+    return _table(name, records, None, reading) if records else Table([], True, [])
 
 
 def table_error(cause_and_mend: str) -> UserError:
     return UserError(f"{cause_and_mend}, or set data.args.labels=false to ignore labels.")
 
 
-def _decode_text(name: str, content: bytes) -> str:
+def _table(name: str, records: list[_Record], label_column: str | None, reading: Reading) -> Table:
+    if not records:
+        raise table_error(f"'{name}' has no rows. Add one for each image")
+    columns = {column for _, record in records for column in record}
+
+    def first_of(keys: Sequence[str]) -> str | None:
+        return next((key for key in keys if key in columns), None)
+
+    def column(key: str | None) -> list[Any]:
+        return [None if key is None else record.get(key) for _, record in records]
+
+    label_key = _key(label_column) if label_column else first_of(_LABEL_COLUMNS)
+    if first_of(_FILE_COLUMNS) is None:
+        raise table_error(f"'{name}' has no file_name field. Add one")
+    if label_key is not None and label_key not in columns:
+        raise UserError(f"'{name}' has no column '{label_column}'. {suggest(label_key, columns - {''})}")
+    splits = splits_in_column(column(first_of([key for key in SPLIT_COLUMNS if key != label_key])))
+    rows = [
+        Row(place, _clean("" if file is None else str(file)), None, split)
+        for (place, _), file, split in zip(records, column(first_of(_FILE_COLUMNS)), splits, strict=True)
+    ]
+    if label_key is None:
+        return Table(rows, False, [f"'{name}' has no label column. data.args.label_column names another."])
+    labelled = []
+    for row, cell in zip(rows, cells := column(label_key), strict=True):
+        try:
+            labelled.append(row._replace(label=class_of(cell, reading.is_first)))
+        except NotAClass:
+            note = f"The label in {row.place} is a list or a fraction, not a class, so labels are not used."
+            return Table(rows, False, [note])
+    return Table(labelled, True, merged_spellings(cells, [row.label for row in labelled]))
+
+
+def _decode_text(name: str, content: bytes, encoding: str | None, code_pages: tuple[str, ...]) -> str:
     content = content.removesuffix(b"\x1a")  # DOS's end-of-file mark makes a short file look binary.
-    found = chardet.detect(
-        content, max_bytes=len(content) + 1, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False
-    )
+    if encoding is None:
+        encoding = chardet.detect(
+            content, max_bytes=len(content) + 1, include_encodings=_UNICODE + code_pages, compat_names=False
+        )["encoding"]
     try:
-        text = content.decode(found["encoding"] or "utf-8")
+        text = content.decode(encoding or "utf-8")
     except UnicodeError:
         raise table_error(f"Cannot tell the text encoding of '{name}'. Save it as UTF-8") from None
+    except LookupError:
+        raise UserError(f"Unknown data.args.encoding '{encoding}'. Give one such as cp1251, gbk or utf-8.") from None
     return text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -82,7 +126,7 @@ def _clean(cell: str) -> str:
     return unicodedata.normalize("NFC", cell).strip()
 
 
-def _csv_records(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _csv_records(name: str, text: str, reading: Reading) -> Iterator[_Record]:
     """The header is the first line that, with some separator, names the file column. Titles may stand above it."""
     lines = text.split("\n")
     headers = (
@@ -94,31 +138,58 @@ def _csv_records(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
     if found is None:
         raise table_error(f"'{name}' has no header. Begin it with the line file_name,label")
     start, separator, _ = found
-    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=separator, skipinitialspace=True)
+    rows = _csv_rows(name, lines, start, separator, is_strict=not reading.is_first)
+    columns = [_key(cell) for cell in next(rows)[1]]
+    if twice := [key for key in (*_FILE_COLUMNS, *_LABEL_COLUMNS) if columns.count(key) > 1]:
+        raise table_error(f"'{name}' has two '{twice[0]}' columns. Remove one")
+    for place, cells in rows:
+        if any(cell.strip() for cell in cells[len(columns) :]):
+            raise table_error(f"{place} has more cells than the header. Quote any that contains '{separator}'")
+        if any(cell.strip() for cell in cells) and [_key(cell) for cell in cells] != columns:
+            yield place, dict.fromkeys(columns) | dict(zip(columns, cells, strict=False))
+
+
+def _csv_rows(
+    name: str, lines: list[str], start: int, separator: str, is_strict: bool
+) -> Iterator[tuple[str, list[str]]]:
+    """A quoted cell may span lines, but not to the end of the file, nor over what look like rows of their own."""
+    reader = csv.reader((f"{line}\n" for line in [*lines[start:], ""]), delimiter=separator, skipinitialspace=True)
+    first = start  # The index of the row's first line.
+    header: list[str] = []
+    fault = "a quote is opened and never closed"
     try:
-        columns = [_key(cell) for cell in next(reader)]
-        if twice := [key for key in (*_FILE_COLUMNS, *_LABEL_COLUMNS) if columns.count(key) > 1]:
-            raise table_error(f"'{name}' has two '{twice[0]}' columns. Remove one")
         for cells in reader:
-            place = f"{name}, line {start + reader.line_num}"
-            if any(cell.strip() for cell in cells[len(columns) :]):
-                raise table_error(f"{place} has more cells than the header. Quote any that contains '{separator}'")
-            if any(cell.strip() for cell in cells) and [_key(cell) for cell in cells] != columns:
-                yield place, dict.fromkeys(columns) | dict(zip(columns, cells, strict=False))
-    except csv.Error as error:
-        raise table_error(f"{name}, line {start + reader.line_num}: {error}. Check its quotes") from error
+            end, header = start + reader.line_num, header or [_key(cell) for cell in cells]
+            later = lines[first + 1 : end]
+            if is_strict and end > first + 1 and (end > len(lines) or _swallows(cells, later, header, separator)):
+                break
+            yield f"{name}, line {first + 1}", cells
+            first = end
+        else:
+            return
+    except csv.Error as error:  # In a long file, an open quote meets the limit on a cell's size first.
+        fault = fault if start + reader.line_num > first + 1 else str(error)
+    raise table_error(f"{name}, line {first + 1}: {fault}. Check its quotes")
 
 
-def _jsonl_records(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _swallows(cells: list[str], later_lines: list[str], header: list[str], separator: str) -> bool:
+    for key, cell in zip(header, cells, strict=False):
+        rest = cell.strip().partition("\n")[2]
+        if rest and (key in _FILE_COLUMNS or (key in _LABEL_COLUMNS and separator in rest)):
+            return True
+    place = next((place for place, key in enumerate(header) if key in _FILE_COLUMNS), 0)
+    names = (cell.strip('" ') for line in later_lines for cell in line.split(separator)[place : place + 1])
+    return any(name.lower().endswith(IMAGE_SUFFIXES) for name in names)
+
+
+def _jsonl_records(name: str, text: str) -> Iterator[_Record]:
     """Objects one after another, however they are spread over lines. One list of them will do too."""
     decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
     offset, line = 0, 1
     while (start := gap.match(text, offset).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", offset, start)
-        try:
+        with _reading_json(name):
             value, offset = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise _json_error(name, error) from error
         for record in value if isinstance(value, list) else [value]:
             if not isinstance(record, dict):
                 raise table_error(f'{name}, line {line} is not an object. Write {{"file_name": ..., "label": ...}}')
@@ -126,36 +197,33 @@ def _jsonl_records(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]
         line += text.count("\n", start, offset)
 
 
-def _stylegan_rows(name: str, text: str) -> list[Row]:
-    try:
+def _stylegan_records(name: str, text: str) -> list[_Record] | None:
+    with _reading_json(name):
         document = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise _json_error(name, error) from error
     fields = {_key(key): value for key, value in document.items()} if isinstance(document, dict) else {}
     if "labels" not in fields:
-        raise NoClasses(f"'{name}' has no \"labels\" entry, so it is not used.")
+        return None
     pairs = list(fields["labels"].items()) if isinstance(fields["labels"], dict) else fields["labels"] or []
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise table_error(f'The "labels" of \'{name}\' are not a list of ["file name", label] pairs. Write them so')
-    places = (f"{name}, entry {number}" for number in range(1, len(pairs) + 1))
-    return [Row(at, _clean(str(file)), _label(at, label)) for at, (file, label) in zip(places, pairs, strict=True)]
+    return [(f"{name}, entry {at}", {"file": file, "label": label}) for at, (file, label) in enumerate(pairs, 1)]
 
 
-def _json_error(name: str, error: json.JSONDecodeError) -> UserError:
-    return table_error(f"{name}, line {error.lineno} is not valid JSON: {error.msg}. Correct it")
+@contextmanager
+def _reading_json(name: str) -> Iterator[None]:
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        raise table_error(f"{name}, line {error.lineno} is not valid JSON: {error.msg}. Correct it") from error
+    except (RecursionError, ValueError) as error:  # Lists nested a thousand deep, or numbers of thousands of digits.
+        raise table_error(f"Cannot read '{name}' as JSON: {first_line(error)}. Correct it") from error
 
 
-def _label(place: str, value: Any) -> int | str | None:
-    """`3`, `"3"`, `3.0`, `[3]` and a one-hot list are the same class."""
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    elif isinstance(value, list) and value.count(1) == 1 and value.count(0) == len(value) - 1:
-        return value.index(1)
-    if isinstance(value, list | dict) or (isinstance(value, float) and value % 1 > 0):
-        raise NoClasses(f"The label in {place} is a list or a fraction, not a class, so labels are not used.")
-    text = "" if value is None else " ".join(unicodedata.normalize("NFKC", str(value)).split())
-    if text.lower() in _BLANKS:
-        return None
-    if _NUMBER.fullmatch(text) and (number := Decimal(text.replace(",", "."))) == number.to_integral_value():
-        return int(number)
-    return text
+def _parquet_records(name: str, content: bytes, label_column: str | None) -> list[_Record]:
+    file = open_parquet(name, io.BytesIO(content))
+    wanted = {*_FILE_COLUMNS, *_LABEL_COLUMNS, *SPLIT_COLUMNS, _key(label_column or "label")}
+    found = read_columns(name, file, [column for column in file.schema_arrow.names if _key(column) in wanted])
+    return [
+        (f"{name}, row {row + 1}", {_key(column): cells[row] for column, cells in found.items()})
+        for row in range(file.metadata.num_rows)
+    ]

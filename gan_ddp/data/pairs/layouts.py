@@ -9,14 +9,9 @@ from pathlib import Path
 from gan_ddp.data.decoding import UnusableImage, as_image
 from gan_ddp.data.formats.containers import expand_home
 from gan_ddp.data.source import Source
+from gan_ddp.data.splits import SPELLINGS, SPLIT_OF
 
-_SPELLINGS = {
-    "train": ("training", "train"),
-    "val": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
-}
-_SPLIT_OF = {word: split for split, words in _SPELLINGS.items() for word in words}
-_ANY_SPLIT = "|".join(_SPLIT_OF)
+_ANY_SPLIT = "|".join(SPLIT_OF)
 _TRAIN = re.compile(r"(?<![A-Za-z])(?i:training|train)(?=[ab]$|[^a-z]|$)")  # As in trainA and DIV2K_train_HR.
 _USUAL_PAIRS = (
     *(("A", "B"), ("trainA", "trainB"), ("train_A", "train_B"), ("input", "target"), ("inputs", "targets")),
@@ -44,7 +39,7 @@ def splits_of(paths: Sequence[str]) -> list[tuple[str, str]]:
     folders = {folder for path in paths for folder in path.split("/")[:-1]}
     # Longer names, such as val2017, count only where there is a train2017.
     named = ["train", *sorted(filter(_TRAIN.search, folders))]
-    known = {_TRAIN.sub(word, name).lower(): split for name in named for word, split in _SPLIT_OF.items()}
+    known = {_TRAIN.sub(word, name).lower(): split for name in named for word, split in SPLIT_OF.items()}
 
     def split_of(path: str) -> tuple[str, str]:
         parts = path.split("/")
@@ -63,7 +58,7 @@ def split_beside(source: str, split: str) -> Path | None:
         if path.exists() and _TRAIN.search(named.name):
             with suppress(OSError):
                 beside = {entry.name.lower(): entry for entry in named.parent.iterdir()}
-                for word in _SPELLINGS[split]:
+                for word in SPELLINGS[split]:
                     other = beside.get(_TRAIN.sub(word, named.name).lower())
                     if other and (found := other / path.relative_to(named)).exists() and _has_content(found):
                         return found
@@ -83,7 +78,7 @@ def advice_for_pairs(source: Source, folder: Path | None) -> str:
     if has_domains(source):
         return " This looks like two unpaired sets: set task.name=cycle."
     with suppress(UnusableImage):
-        width, height = as_image(source.read(0)).size
+        width, height = as_image(source.in_bytes(source.read(0))).size
         if width >= 2 * height and width % 2 == 0:
             return (
                 f" Its first image is {width}x{height}, which looks like a pair: set data.side_by_side=input_left "

@@ -8,14 +8,21 @@ from typing import Any, Literal, get_args
 
 from gan_ddp import console
 from gan_ddp.config.schema import DataConfig, sides, simplest, spelled
-from gan_ddp.data.cache.entries import cache_folder
-from gan_ddp.data.cache.scanning import list_some, warn_of_skipped
+from gan_ddp.data.cache.scanning import list_some, state_scale, warn_of_skipped
 from gan_ddp.data.framing import Framing
-from gan_ddp.data.origins import locate
 from gan_ddp.data.pairs.layouts import advice_for_pairs, domain_pattern, has_domains
 from gan_ddp.data.pairs.matching import pair_by_stem, require_fitting_sizes, without_faults
 from gan_ddp.data.pairs.patches import Cropping, Degradation, Patches
-from gan_ddp.data.pairs.sides import Aligned, Division, Selection, Side, divide, open_side, sort_into_splits
+from gan_ddp.data.pairs.sides import (
+    Aligned,
+    Division,
+    Selection,
+    Side,
+    divide,
+    locate_side,
+    open_side,
+    sort_into_splits,
+)
 from gan_ddp.data.pairs.user_frames import UserFrames, UserItems
 from gan_ddp.data.ranks import open_on_all_ranks
 from gan_ddp.data.training_set import TrainingSet
@@ -75,6 +82,9 @@ def _open(open_here: Callable[[], Patches], config: DataConfig, group: Group) ->
     for note in data.notes:
         console.warn(note)
     warn_of_skipped(data.skipped)
+    state_scale(data.value_ranges)
+    if data.input_value_ranges is not data.value_ranges:
+        state_scale(data.input_value_ranges, "data.input_value_range")
     return data
 
 
@@ -84,12 +94,12 @@ def _pairs(config: DataConfig, dataset: Any) -> Patches:
     if config.side_by_side:
         is_left = config.side_by_side == "input_left"
         targets = _side(config, items, replace(for_targets, half="right" if is_left else "left"))
-        inputs = _side(config, items, replace(for_inputs, half="left" if is_left else "right"))
+        inputs = _side(_of_inputs(config), items, replace(for_inputs, half="left" if is_left else "right"))
     elif found := _inputs(config, items, for_inputs):
         targets, inputs = _side(config, items, for_targets), found
     else:
         if items is None:
-            origin = locate(config.source, config.args, cache_folder(config))
+            origin = locate_side(config.source, config)
             advice = advice_for_pairs(origin.open(), origin.folder)
         else:
             advice = f" Or let '{items.data.name}' yield (input, target)."
@@ -113,10 +123,10 @@ def _unpaired(config: DataConfig, dataset: Any) -> Patches:
     for_targets, for_inputs = _resized(config, "targets"), _resized(config, "inputs")
     if inputs := _inputs(config, items, for_inputs):
         sets = [_side(config, items, for_targets), inputs]
-    elif items is None and has_domains(locate(config.source, config.args, cache_folder(config)).open()):
+    elif items is None and has_domains(locate_side(config.source, config).open()):
         sets = [
             open_side(config, for_targets, domain_pattern("B")),
-            open_side(config, for_inputs, domain_pattern("A")),
+            open_side(_of_inputs(config), for_inputs, domain_pattern("A")),
         ]
     else:
         raise UserError(
@@ -202,11 +212,17 @@ def _inputs(config: DataConfig, items: UserItems | None, framing: Framing) -> Si
         return _side(config, items, framing, of_inputs=True) if items and items.data.input_shape else None
     # The other arguments are those of the targets' reader.
     args = {} if is_user_data(config.inputs) else {key: value for key, value in config.args.items() if key == "labels"}
-    own = config.model_copy(update={"source": config.inputs, "args": args})
+    own = _of_inputs(config).model_copy(update={"source": config.inputs, "args": args})
     try:
         return _side(own, _user_items(own, None), framing)
     except UserError as error:
-        raise UserError(str(error).replace("data.source", "data.inputs")) from error
+        raise UserError(str(error).replace("data.source", "data.inputs").replace(".value_", ".input_value_")) from error
+
+
+def _of_inputs(config: DataConfig) -> DataConfig:
+    """The halves of one file share its scale, unless they are given their own."""
+    shared = config.value_range if config.side_by_side else None
+    return config.model_copy(update={"value_range": config.input_value_range or shared})
 
 
 def _resized(config: DataConfig, role: Literal["inputs", "targets"]) -> Framing:
@@ -243,7 +259,10 @@ def _assemble(division: Division, cropping: Cropping, counts: str, skipped: list
     if not all(map(len, division.train)):
         raise UserError(f"Nothing usable is left to train on. Repair or remove these:{list_some(skipped, 10)}")
     data = Patches(division.train, cropping)
-    data.skipped, data.notes = skipped, [note for part in division.train for note in part.frames.notes]
+    data.skipped, data.notes = skipped, list(division.train[0].frames.notes)
+    data.notes += [
+        note.replace("data.value_", "data.input_value_") for part in division.train[1:] for note in part.frames.notes
+    ]
     shapes = " to ".join("x".join(map(str, shape)) for shape in (data.input_shape, data.item_shape) if shape)
     clauses = [f"{counts.format(*map(len, division.train))} of {shapes}{more}"]
     for role, part in zip(("targets", "inputs"), division.train, strict=False):

@@ -43,6 +43,7 @@ class Patches(TrainingSet):
         self.uses_seeds = not fixed
         self.uses_global_rng = any(part.frames.uses_global_rng for part in parts)
         self.is_images = parts[0].frames.floats is None
+        self.value_ranges, self.input_value_ranges = parts[0].frames.value_ranges, parts[-1].frames.value_ranges
         self.skipped: list[str] = []
         self.notes: list[str] = []
         is_slow = cropping.degradation == "realistic" or any(part.frames.is_slow for part in parts)
@@ -50,6 +51,7 @@ class Patches(TrainingSet):
         digest = hashlib.sha256(repr((self.item_shape, self.input_shape, cropping.paired)).encode())
         for part in parts:
             digest.update(repr((len(part), part.frames.framing)).encode() + part.frames.digest(part.rows))
+            digest.update("".join(map(repr, part.frames.value_ranges.items())).encode())
         self.fingerprint = digest.hexdigest()[:32]
 
     def __len__(self) -> int:

@@ -12,9 +12,10 @@ from gan_ddp.data.cache.entries import cache_folder
 from gan_ddp.data.cache.frames import CachedFrames, open_frames
 from gan_ddp.data.formats.image_files import is_image
 from gan_ddp.data.framing import Framing
-from gan_ddp.data.origins import locate
+from gan_ddp.data.origins import Origin, locate
 from gan_ddp.data.pairs.layouts import split_beside, splits_of, without_shared_folders
 from gan_ddp.data.pairs.user_frames import UserFrames
+from gan_ddp.data.source import Reading
 from gan_ddp.errors import UserError
 
 MOST_HELD_OUT = 300
@@ -54,17 +55,22 @@ class Division(NamedTuple):
     origin: str  # Where the held-out images are from.
 
 
+def locate_side(source: str, config: DataConfig) -> Origin:
+    return locate(source, config.args, cache_folder(config), Reading.of(config, all_splits=True))
+
+
 def open_side(config: DataConfig, framing: Framing, pattern: str = "") -> Side:
     """The images of `config.source`, and of the val or test folder beside it."""
 
-    def open_files(source: str, framing: Framing) -> CachedFrames:
-        return open_frames(locate(source, config.args, cache_folder(config)), config, framing, pattern)
+    def open_files(source: str, config: DataConfig, framing: Framing) -> CachedFrames:
+        return open_frames(locate_side(source, config), config, framing, pattern)
 
-    frames = open_files(config.source, framing)
+    frames = open_files(config.source, config, framing)
     side = sort_into_splits(config.source, frames)
     for split in _HELD_OUT_SPLITS:
         if len(side) == 1 and (path := split_beside(config.source, split)):
-            beside = open_files(str(path), frames.framing)
+            alike = config.model_copy(update={"value_range": frames.value_ranges or None})
+            beside = open_files(str(path), alike, frames.framing)
             side[split] = _select(str(path), beside, dict(enumerate(beside.names)))
     return side
 

@@ -36,6 +36,7 @@ class UserFrames:
     def __init__(self, items: UserItems, framing: Framing, of_inputs: bool = False) -> None:
         self._items, self._column = items, int(of_inputs)
         self.names = [f"item {row}" for row in range(len(items.data))]
+        self.value_ranges: dict[str, tuple[float, float]] = {}
         self.faults: dict[int, str] = {}
         first = self._value(0, 0)
         self.floats = first if isinstance(first, np.ndarray) and first.dtype.kind == "f" else None

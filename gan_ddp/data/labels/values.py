@@ -1,0 +1,49 @@
+"""The class that a cell of a table names."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+Label = int | str | None  # A class's index, its name, or a blank.
+
+_BLANKS = ("", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#value!")
+# "1.000" stays a name: it is one in some countries, and a thousand in others.
+_NUMBER = re.compile(r"(?!.*[.,]000$)[+-]?[0-9]{1,18}([.,][0-9]+)?([eE][+-][0-9]{1,2})?")
+_PADDED = re.compile(r"[+-]?0[0-9]")
+
+
+class NotAClass(Exception):
+    """A list of attributes, a pose or a measurement."""
+
+
+def class_of(value: Any, folds: bool = False) -> Label:
+    """`3`, `"3"`, `3.0`, `[3]` and a one-hot list are the same class. So are `03` and `³`, if it `folds`."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    elif isinstance(value, list) and value.count(1) == 1 and value.count(0) == len(value) - 1:
+        return value.index(1)
+    if isinstance(value, list | dict) or (isinstance(value, float) and value % 1 > 0):
+        raise NotAClass
+    text = "" if value is None else " ".join(unicodedata.normalize("NFKC" if folds else "NFC", str(value)).split())
+    if text.lower() in _BLANKS:
+        return None
+    is_number = _NUMBER.fullmatch(text) and (folds or not _PADDED.match(text))
+    if is_number and (number := Decimal(text.replace(",", "."))) == number.to_integral_value():
+        return int(number)
+    return text
+
+
+def merged_spellings(cells: Sequence[Any], labels: Sequence[Label]) -> list[str]:
+    """A warning where one number is written in two ways, as `1` and `1.0` may be meant to differ."""
+    spellings = defaultdict(set)
+    for cell, label in zip(cells, labels, strict=True):
+        if isinstance(cell, str) and isinstance(label, int):
+            spellings[label].add(cell.strip())
+    return [
+        f"The labels {' and '.join(map(repr, sorted(texts)))} are the same number, so they are one class."
+        for texts in spellings.values()
+        if len(texts) > 1
+    ][:5]
