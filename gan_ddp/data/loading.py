@@ -86,6 +86,8 @@ def open_data(config: DataConfig, group: Group, dataset: Any = None, pairs: bool
     if isinstance(data, PreparedImages):
         for note in data.inventory.notes:
             console.warn(note)
+        for statement in data.inventory.statements:
+            console.say(statement)
         skipped = data.inventory.skipped
         warn_of_skipped(skipped, "\n`gan-ddp prepare` lists them all." * (len(skipped) > 20))
     state_scale(data.value_ranges)

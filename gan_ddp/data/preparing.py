@@ -57,7 +57,8 @@ def describe(images: PreparedImages) -> str:
         f"{len(images):,} images of {height}x{width} with {channels} channel(s), {size} in {images.folder}",
         f"{len(classes):,} classes:{list_some(classes, 100)}" if classes else "No class labels",
         f"{len(skipped):,} skipped:{list_some(skipped, len(skipped))}" if skipped else "Nothing skipped",
-        *([f"Scale: {stated(images.value_ranges)}"] if images.value_ranges else []),
+        *images.inventory.statements,
+        *([f"Scale    {stated(images.value_ranges)}"] if images.value_ranges else []),
         *(f"Note: {note}" for note in images.inventory.notes),
     ]
     return "\n".join(lines)

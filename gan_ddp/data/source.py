@@ -63,6 +63,7 @@ class Source(ABC):
     labels = Labels()
     channels = 3  # What `data.channels=null` means for this source.
     notes: Sequence[str] = ()  # Warnings to repeat whenever the data is opened.
+    statements: Sequence[str] = ()  # Likewise, but for choices that are probably right.
     scale: Scale | None = None  # What `read` gives goes through it. None: it is left to the decoder.
     stream_order: Sequence[int] | None = None  # Set where one reader must go through in this order to be fast.
 

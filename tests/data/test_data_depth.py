@@ -110,7 +110,9 @@ def test_further_bands_and_pages_are_left_out_and_named(tmp_path, capsys, dtype)
 def test_masks_are_visible(tmp_path, dtype, classes):
     mask = (RAMP * (classes - 1)).round()
     for suffix in ["tif", "npy", *(["png"] if dtype[0] == "u" else [])]:
-        source = save(tmp_path / suffix, [0 * mask.astype("u1").astype(dtype), mask.astype(dtype)], suffix)
+        source = save(
+            tmp_path / suffix, [(0 * mask).astype(dtype), mask.astype(dtype)], suffix, photometric="minisblack"
+        )
         assert_shows(shown(source), [0 * mask, mask / (classes - 1)])
 
 

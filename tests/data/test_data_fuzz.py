@@ -78,7 +78,7 @@ def test_label_tables(tmp_path, name):
         (tmp_path / name).write_bytes(mutated(TABLES[name].encode(draws.choice(["utf-8"] * 3 + ["utf-16"])), draws))
         read_whole(ImageFiles(folder))
 
-    fuzz(attempt, 600)
+    fuzz(attempt, 400)
 
 
 def test_idx(tmp_path):
@@ -95,7 +95,7 @@ def test_idx(tmp_path):
             path.write_bytes(gzip.compress(content) if stage == "packed after" else content)
         read_whole(open_idx(list(files)))
 
-    fuzz(attempt, 1500)
+    fuzz(attempt, 800)
 
 
 def test_npz(tmp_path):

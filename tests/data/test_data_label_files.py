@@ -62,6 +62,18 @@ def test_windows_code_pages(labels, encoding):
     assert labels_read_back(labels, encoding) == labels
 
 
+def test_a_superscript_does_not_make_a_western_file_nordic():
+    labels = ["m²", "avión", "créée", "Signý", "Málaga", "thé", "20°C", "©2020", "Käse", "dog", "éléphant", "cat"]
+    assert labels_read_back(labels, "cp1252") == labels
+
+
+def test_a_guessed_code_page_is_stated_with_a_name_to_check_it_by(tmp_path, capsys):
+    write_files(tmp_path, IMAGES | {"metadata.csv": CSV.encode("cp1252")})
+    for _ in range(2):
+        load_dataset(tmp_path, 4)
+        assert "read as cp1252, with names such as 'café' (data.args.encoding" in capsys.readouterr().err
+
+
 def test_a_dos_end_of_file_mark_is_not_taken_for_binary_content():
     assert read_table("metadata.csv", b"file_name,label\r\na.png,cat\r\n\x1a", None)[0].label == "cat"
 

@@ -36,6 +36,7 @@ class Inventory:
     labels: np.ndarray
     digests: np.ndarray | None  # Of each raw image, by the source's index.
     value_ranges: Ranges = field(default_factory=dict)
+    statements: list[str] = field(default_factory=list)
 
 
 def decoding_threads() -> int:
@@ -55,7 +56,7 @@ def scan(source: Source, target: ImageFormat, keep: Callable[[int, np.ndarray], 
     fingerprint = hashlib.sha256(content + digests[rows].tobytes() + labels.tobytes()).hexdigest()[:32]
     skipped = [faults[index] for index in sorted(faults)]
     notes = list(source.notes)
-    found = rows, labels, digests, source.value_ranges
+    found = rows, labels, digests, source.value_ranges, list(source.statements)
     return Inventory(target, source.channels, class_names, fingerprint, skipped, notes, *found)
 
 

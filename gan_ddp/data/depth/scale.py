@@ -101,7 +101,8 @@ def _choose(kind: str, extents: Sequence[Extent]) -> Range:
     """The narrowest usual range that holds the values or, if they would be faint on it, their own."""
     lowest, highest = min(each.lowest for each in extents), max(each.highest for each in extents)
     low, high = min(each.low for each in extents), max(each.high for each in extents)
-    has_detail = any(each.lowest < each.highest for each in extents)  # Blank images say little about their scale.
+    # Blank images say little about their scale.
+    has_detail = any(each.highest - each.lowest > abs(each.highest) / 1000 for each in extents)
     if kind == _BYTES:
         return (0, 1) if has_detail and highest == 1 else (0, 255)
     if 0 < high - low < _FAINT * (highest - lowest):

@@ -57,6 +57,7 @@ class ImageFiles(Source):
             notes += more
         if split is None and not any(by_path):
             notes += _held_out_without_train(self._names)
+        self.statements = [] if encoding else files.guesses()
         self.notes = notes + passed_over(list(filter(may_hold_images, container.names)))
 
     def _find_labels(self, files: LabelFiles, is_merged: bool, reading: Reading) -> tuple[Labels, list[str]]:

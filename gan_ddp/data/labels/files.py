@@ -56,6 +56,15 @@ class LabelFiles:
         self.lack_classes = not all(table.has_classes for table in self._tables.values())
         self.notes = [note for table in self._tables.values() for note in table.notes]
 
+    def guesses(self) -> list[str]:
+        """A few labels are little to tell a code page by, so one is shown."""
+        for name, table in self._tables.items():
+            words = (row.label for row in table.rows if not str(row.label).isascii())
+            if not table.encoding.startswith("utf") and (word := next(words, None)):
+                found = f"'{name}' is read as {table.encoding}, with names such as '{word}'"
+                return [f"Labels   {found} (data.args.encoding sets that)"]
+        return []
+
     def splits(self) -> list[str | None]:
         """That of each image, or nothing where no file has a column of splits."""
         found = {

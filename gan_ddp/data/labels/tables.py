@@ -23,8 +23,8 @@ _LABEL_COLUMNS = ("label", "labels", "class", "classname", "category")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a\0"))
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # Excel's plain "CSV" on Windows. A few labels are little evidence, and most further pages make Western files misread.
-# ISO 8859-10 does the opposite: without it, chardet takes some files with one accented name for Cyrillic.
-_CODE_PAGES = ("cp1252", "iso8859-10", "cp1251", "gb18030")
+# The ISO pages do the opposite: without them, chardet takes some files with one accented name for another script.
+_CODE_PAGES = ("cp1252", "iso8859-1", "iso8859-10", "cp1251", "gb18030")
 
 _Record = tuple[str, dict[str, Any]]  # A place, and its cells by column.
 
@@ -40,6 +40,7 @@ class Table(NamedTuple):
     rows: list[Row]
     has_classes: bool  # A sound table may hold something else, such as captions.
     notes: list[str]
+    encoding: str = "utf-8"
 
 
 def read_table(name: str, content: bytes, label_column: str | None) -> list[Row]:
@@ -49,16 +50,19 @@ def read_table(name: str, content: bytes, label_column: str | None) -> list[Row]
 def parse_table(
     name: str, content: bytes, label_column: str | None, encoding: str | None = None, reading: Reading = CURRENT
 ) -> Table:
-    kind = name.lower().rpartition(".")[2]
-    if kind == "parquet":
+    if name.lower().endswith(".parquet"):
         try:
             return _table(name, _parquet_records(name, content, label_column), label_column, reading)
         except ImportError:
             return Table([], False, [f"'{name}' is not read, as that needs the 'parquet' extra."])
-    text = _decode_text(name, content, encoding, _CODE_PAGES[:1] if reading.is_first else _CODE_PAGES)
-    if kind == "csv":
+    text, encoding = _decode_text(name, content, encoding, _CODE_PAGES[:1] if reading.is_first else _CODE_PAGES)
+    return _parse_text(name, text, label_column, reading)._replace(encoding=encoding)
+
+
+def _parse_text(name: str, text: str, label_column: str | None, reading: Reading) -> Table:
+    if name.lower().endswith(".csv"):
         return _table(name, list(_csv_records(name, text, reading)), label_column, reading)
-    if kind == "jsonl":
+    if name.lower().endswith(".jsonl"):
         return _table(name, list(_jsonl_records(name, text)), label_column, reading)
     if (records := _stylegan_records(name, text)) is None:
         return Table([], False, [f"'{name}' has no \"labels\" entry, so it is not used."])
@@ -102,19 +106,17 @@ def _table(name: str, records: list[_Record], label_column: str | None, reading:
     return Table(labelled, True, merged_spellings(cells, [row.label for row in labelled]))
 
 
-def _decode_text(name: str, content: bytes, encoding: str | None, code_pages: tuple[str, ...]) -> str:
+def _decode_text(name: str, content: bytes, encoding: str | None, code_pages: tuple[str, ...]) -> tuple[str, str]:
     content = content.removesuffix(b"\x1a")  # DOS's end-of-file mark makes a short file look binary.
-    if encoding is None:
-        encoding = chardet.detect(
-            content, max_bytes=len(content) + 1, include_encodings=_UNICODE + code_pages, compat_names=False
-        )["encoding"]
+    options: dict[str, Any] = {"max_bytes": len(content) + 1, "compat_names": False, "prefer_superset": True}
+    encoding = encoding or chardet.detect(content, include_encodings=_UNICODE + code_pages, **options)["encoding"]
     try:
-        text = content.decode(encoding or "utf-8")
+        text = content.decode(encoding := encoding or "utf-8")
     except UnicodeError:
-        raise table_error(f"Cannot tell the text encoding of '{name}'. Save it as UTF-8") from None
+        raise table_error(f"Cannot read '{name}' as {encoding} text. Save it as UTF-8") from None
     except LookupError:
         raise UserError(f"Unknown data.args.encoding '{encoding}'. Give one such as cp1251, gbk or utf-8.") from None
-    return text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
+    return text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n"), encoding
 
 
 def _key(column: str) -> str:
