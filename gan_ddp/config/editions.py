@@ -13,6 +13,7 @@ def with_defaults_of_edition(config: dict[str, Any]) -> dict[str, Any]:
     """A whole configuration, with the arguments whose defaults have changed since its edition."""
     config = deepcopy(config)
     if config["run"]["edition"] == 1:
+        config["data"]["reading"] = config["data"].get("reading") or 1
         if config["model"]["name"] in ("biggan", "gan_ddp.models.biggan:build") and config["data"]["resolution"] == 64:
             config["model"]["args"].setdefault("mirrored", True)
         for entry in config.get("loss", {}).get("regularizers", {}).values():

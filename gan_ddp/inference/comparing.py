@@ -71,7 +71,8 @@ class Subjects:
         for seed in [] if self.photos else self.seeds:
             yield to_picture(draw(model, seeded(model, seed, chosen), self.truncation)[0])
         for photo in self.photos:
-            image = to_float(read_image(photo, description.resolution, model.input_shape[0], description.fit))
+            as_trained = description.resolution, model.input_shape[0], description.fit
+            image = to_float(read_image(photo, *as_trained, description.input_value_ranges))
             with private_randomness(0, model.device):
                 output = model.generator(image[None].to(model.device))
             yield to_picture(output[0])

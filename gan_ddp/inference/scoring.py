@@ -200,5 +200,5 @@ def _first_size(source: str, args: dict[str, Any]) -> tuple[int, int] | None:
     if not is_user_data(source):
         images = locate(source, args, cache_folder(data_config(source=source))).open()
         with suppress(UnusableImage):
-            return as_image(images.read(0)).size[::-1] if len(images) else None
+            return as_image(images.in_bytes(images.read(0))).size[::-1] if len(images) else None
     return None

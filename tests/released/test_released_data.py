@@ -28,7 +28,12 @@ def as_read(source, args, reading):
     data = gan_ddp.load_dataset(source, 16, args=args, reading=reading)
     images, labels = data.fetch(range(len(data)))
     pixels = hashlib.sha256(images.contiguous().numpy().tobytes()).hexdigest()[:16]
-    return {"fingerprint": data.fingerprint, "class_names": data.class_names, "labels": labels.tolist(), "pixels": pixels}
+    return {
+        "fingerprint": data.fingerprint,
+        "class_names": data.class_names,
+        "labels": labels.tolist(),
+        "pixels": pixels,
+    }
 
 
 def test_its_reading_is_kept_and_its_cache_hides_no_mend():
