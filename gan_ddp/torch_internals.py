@@ -51,6 +51,20 @@ def backward_reaches(node: torch.autograd.graph.Node) -> bool:
         return True
 
 
+def times_changed(tensor: Tensor) -> int:
+    """A count that grows with each change in place."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def finish_sharded_backward(root: Any) -> None:
+    """Reduce the gradients that a net under `fully_shard` has kept back, as the end of a backward would."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
 def one_fake_mode() -> AbstractContextManager[Any]:
     """Otherwise `make_fx` makes a new one for each value that it notes, which doubles its time."""
     from torch._guards import TracingContext, tracing

@@ -23,7 +23,9 @@ from gan_ddp.cli.main import main
 ROOT = Path(__file__).parents[1]
 PATIENCE = 180  # Seconds. It only bounds a hang.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["gan_ddp.training.launch", "torch._dynamo", "torch.utils.tensorboard", "pytest"])
+_FORKS.set_forkserver_preload(
+    ["gan_ddp.training.launch", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard", "pytest"]
+)
 
 # A few steps of the toy nets on the toy images.
 TOY = [

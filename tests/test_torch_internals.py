@@ -5,10 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from launching import Job
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from gan_ddp import torch_internals as internals
+from gan_ddp.distributed.world import join_world
 
 
 def test_no_other_file_uses_one():
@@ -51,6 +55,29 @@ def test_a_backward_pass_tells_which_nodes_it_reaches():
     product.register_hook(lambda _: seen.extend(internals.backward_reaches(each.grad_fn) for each in (first, second)))
     torch.autograd.grad(product, first)
     assert seen == [True, False]
+
+
+def test_views_and_changes_in_place_show():
+    tensor = torch.zeros(2)
+    before = internals.times_changed(tensor)
+    tensor[:1].add_(1)
+    assert internals.times_changed(tensor) > before
+    assert [internals.is_view(each) for each in (tensor, tensor[:1], tensor[:1].clone())] == [False, True, False]
+
+
+def reduce_what_was_kept_back():
+    with join_world("cpu"):
+        net = fully_shard(nn.Linear(2, 1), mesh=init_device_mesh("cpu", (1,)))
+        net.set_requires_gradient_sync(False)
+        net(torch.ones(3, 2)).sum().backward()
+        assert net.weight.grad is None
+        net.set_requires_gradient_sync(True)
+        internals.finish_sharded_backward(net)
+        assert net.weight.grad.full_tensor().tolist() == [[3, 3]]
+
+
+def test_a_sharded_backward_can_be_finished_later():
+    Job(reduce_what_was_kept_back).expect(0)
 
 
 def test_tracing_shares_one_fake_mode_and_still_computes():

@@ -207,6 +207,7 @@ class TrainConfig(Section):
     compile: bool = False
     blur: Literal["auto", "convolution", "slices", "pools", "triton"] = "auto"
     sync_batchnorm: bool = False
+    recompute: bool = False
     timeout_seconds: Positive = 300
     max_skipped_steps: PositiveCount = 20
     profile: bool = False

@@ -6,11 +6,12 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import torch
 
 from gan_ddp.errors import UserError
+from gan_ddp.runs.spool import Spool, release_spooled
 
 FORMAT_VERSION = 2
 PARTIAL_SUFFIX = ".partial"
@@ -42,21 +43,35 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             os.close(folder)
 
 
+class _Releasing:
+    """A file for `torch.save`, after which a spooled tensor leaves memory again."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush = file, file.flush
+
+    def write(self, data: bytes) -> int:
+        written = self._file.write(data)
+        release_spooled()
+        return written
+
+
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     with atomic_write(path) as file:
         try:
-            torch.save({"format_version": FORMAT_VERSION, **state}, file)
+            torch.save({"format_version": FORMAT_VERSION, **state}, cast(BinaryIO, _Releasing(file)))
         except RuntimeError as error:
             # torch.save hides a full disk behind a message about stream positions.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, spooled: bool = False) -> dict[str, Any]:
+    """`spooled` leaves its tensors on disk until they are read."""
     try:
         file = path.open("rb")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     with file:
+        spool = Spool(path.parent, path.stat().st_size) if spooled else None
         try:
             archive = zipfile.ZipFile(file)
             if (unpacked := sum(each.file_size for each in archive.infolist())) > _MOST_PACKING * path.stat().st_size:
@@ -65,13 +80,15 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             if (member := archive.testzip()) is not None:
                 raise zipfile.BadZipFile(f"wrong checksum in {member}")
             file.seek(0)
-            state = torch.load(file, map_location="cpu", weights_only=True)
+            state = torch.load(file, map_location=spool.keep_storage if spool else "cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise UserError(f"{path} holds more than tensors and plain values, so it was not loaded.") from error
         except MemoryError:
             raise
         except Exception as error:  # Damaged bytes surface as almost any exception.
             raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({error}).") from error
+    if spool:
+        spool.seal()
     if not isinstance(state, dict) or not isinstance(state.get("format_version"), int):
         raise UserError(f"{path} is not a gan_ddp checkpoint: it has no format_version.")
     if state["format_version"] > FORMAT_VERSION:

@@ -47,7 +47,7 @@ class RunFolder:
         self._lock: FileLock | None = None
         self._best_step: int | None = None  # Of the best.pt that an earlier launch left.
 
-    def acquire(self) -> dict[str, Any] | None:
+    def acquire(self, spooled: bool = False) -> dict[str, Any] | None:
         """Lock the folder, and return its newest sound checkpoint if it has any."""
         try:
             self._refuse_foreign_files()
@@ -60,7 +60,7 @@ class RunFolder:
             with atomic_write(self.path / "checkpoints" / ".writable"):
                 pass
             (self.path / "checkpoints" / ".writable").unlink()
-            if (checkpoint := self._newest_sound_checkpoint()) is None:
+            if (checkpoint := self._newest_sound_checkpoint(spooled)) is None:
                 self._begin()
             else:
                 (self.path / UNSAVED).unlink(missing_ok=True)
@@ -103,13 +103,13 @@ class RunFolder:
             )
         (self.path / UNSAVED).touch()
 
-    def _newest_sound_checkpoint(self) -> dict[str, Any] | None:
+    def _newest_sound_checkpoint(self, spooled: bool) -> dict[str, Any] | None:
         """best.pt is a whole checkpoint too. Going on from an older one could replace it with a worse."""
         folder, damaged = self.path / "checkpoints", []
 
         def read(path: Path) -> dict[str, Any] | None:
             try:
-                return read_checkpoint(path)
+                return read_checkpoint(path, spooled)
             except DamagedCheckpoint:
                 damaged.append(path)
                 return None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gan_ddp.contracts import ROLES, Role
 from gan_ddp.distributed.group import Group
 from gan_ddp.objectives.batch import Result
+from gan_ddp.strategies.anatomy import Anatomy
 from gan_ddp.strategies.loss_scale import LossScale
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.stepping import GuardedOptimizer
@@ -51,6 +52,7 @@ class Strategy(ABC):
     """Owns the whole update: backward, synchronisation and the optimizer's step."""
 
     statistic_names: ClassVar[set[str]] = set()  # Its own, which a plateau schedule may follow.
+    shards_weights: ClassVar[bool] = False  # If so, a net comes to `shard` in the host's memory.
 
     def __init__(self, world: Group) -> None:
         self.group = world  # The ranks that log, evaluate, checkpoint and stop together.
@@ -63,6 +65,10 @@ class Strategy(ABC):
 
     def check(self, run_name: str, micro_batches: int) -> None:  # noqa: B027
         """Refuse a run that this strategy cannot train."""
+
+    def shard(self, role: Role, net: nn.Module, anatomy: Anatomy) -> None:
+        """Leave this rank only its share of a net's weights, on the device."""
+        raise NotImplementedError
 
     def wrap(self, net: nn.Module, has_unused_parameters: bool) -> nn.Module:
         """The net as the operations should call it. All ranks leave with the leader's weights."""

@@ -60,15 +60,17 @@ class DDPStrategy(Strategy):
 
     def _step(self, phase: str, role: Role, statistics: dict[str, Tensor]) -> Outcome:
         optimizer, loss_scale = self.optimizers[role], self.loss_scales[role]
-        gradients = optimizer.gradients()
-        loss_scale.unscale_(gradients)  # The scale is 1, except in fp16.
+        loss_scale.unscale_(optimizer.gradients())  # The scale is 1, except in fp16.
         # One rank's infinity is in every rank's average, so all decide alike with no further collective.
-        norm = gradient_norm(gradients)
+        norm = self._gradient_norm(role)
         finite = norm.isfinite()
         statistics = statistics | self._before_step(phase, role, norm) | {norm_key(role): norm}
         optimizer.step(finite)  # The torch optimizer's step if `finite`, and then its zero_grad.
         loss_scale.update(finite)
         return Outcome(statistics, finite)
+
+    def _gradient_norm(self, role: Role) -> Tensor:
+        return gradient_norm(self.optimizers[role].gradients())
 
     def _before_step(self, phase: str, role: Role, norm: Tensor) -> dict[str, Tensor]:
         """A last chance to change the optimizer's options, with the averaged gradient at hand."""

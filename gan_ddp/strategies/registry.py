@@ -1,12 +1,12 @@
 """Strategies by name. Their functions' parameters are the keys beside `strategy.name`.
 
-Redis and RPC are imported only when chosen. `shared_memory` is a released key that has no effect.
+FSDP, Redis and RPC are imported only when chosen. `shared_memory` is a released key that has no effect.
 """
 
 from typing import Literal
 
 from gan_ddp.config.registry import Registry
-from gan_ddp.config.schema import Count, Positive, StrategyConfig
+from gan_ddp.config.schema import Count, NonNegative, Positive, StrategyConfig
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import require_extra
 from gan_ddp.strategies.adascale import AdaScaleStrategy
@@ -32,6 +32,12 @@ def _zero(
     return ZeroStrategy(world, bucket_megabytes, compress_gradients)
 
 
+def _fsdp(world: Group, block_megabytes: NonNegative = 4) -> Strategy:
+    from gan_ddp.strategies.fsdp.strategy import FSDPStrategy
+
+    return FSDPStrategy(world, block_megabytes)
+
+
 def _rpc(world: Group) -> Strategy:
     from gan_ddp.strategies.rpc.server import RpcServer
 
@@ -48,7 +54,7 @@ def _redis(
 
 
 STRATEGIES: Registry[Strategy] = Registry(
-    "strategy", {"ddp": _ddp, "zero": _zero, "ps": CollectiveServer, "redis": _redis, "rpc": _rpc}
+    "strategy", {"ddp": _ddp, "zero": _zero, "fsdp": _fsdp, "ps": CollectiveServer, "redis": _redis, "rpc": _rpc}
 )
 
 

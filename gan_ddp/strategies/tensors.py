@@ -1,6 +1,7 @@
-"""A net's tensors: listing them, measuring them, and packing them for transport."""
+"""A net's tensors: listing them, measuring them, their shards, and packing them for transport."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,29 @@ def stored_buffers(module: nn.Module) -> dict[str, Tensor]:
     """The buffers that are state, and not constants."""
     stored = unwrap(module).state_dict().keys()
     return {name: buffer for name, buffer in unwrap(module).named_buffers() if name in stored}
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a `DTensor`, which only a sharded run should have to import."""
+    return hasattr(tensor, "to_local")
+
+
+def local_part(tensor: Any) -> Tensor:
+    """What this rank holds of a tensor, in the same memory."""
+    return (tensor.detach().to_local() if is_sharded(tensor) else tensor).detach()
+
+
+def whole(tensor: Any) -> Tensor:
+    """For a sharded tensor, all ranks call this."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+
+
+def shard_like(weight: Any, leaders: Tensor | None) -> Tensor:
+    """The leader's tensor, sharded as `weight` is. All ranks call this."""
+    from torch.distributed.tensor import distribute_tensor
+
+    tensor = local_part(weight).new_empty(weight.shape) if leaders is None else leaders.to(weight.device, weight.dtype)
+    return distribute_tensor(tensor.contiguous(), weight.device_mesh, weight.placements)
 
 
 def gradient_norm(gradients: Iterable[Tensor]) -> Tensor:

@@ -4,9 +4,10 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from gan_ddp import console
@@ -27,12 +28,14 @@ from gan_ddp.stored.fine_tuning import freeze_first_layers
 from gan_ddp.strategies.base import Strategy, StrategySetup
 from gan_ddp.strategies.optimizers import OptimizerFactory, optimizer_factory
 from gan_ddp.strategies.registry import build_strategy
+from gan_ddp.strategies.tensors import whole
 from gan_ddp.tasks import build_task
-from gan_ddp.training.ema import AveragedGenerator, copy_of
+from gan_ddp.training.ema import AveragedGenerator, ShardedAverage, copy_of
 from gan_ddp.training.feed import Feed, Shard
 from gan_ddp.training.guards import SkipGuard
 from gan_ddp.training.machine import Precision, contiguous_inputs, tuned
 from gan_ddp.training.preflight import Findings, check_combination, check_nets, try_out
+from gan_ddp.training.recompute import recomputing
 from gan_ddp.training.schedules import Schedule
 from gan_ddp.training.statistics import Statistics
 from gan_ddp.training.trainer import Trainer, plan_phases
@@ -64,6 +67,7 @@ class Components:
     optimizers: dict[Role, OptimizerFactory]
     schedule: Schedule
     findings: Findings
+    originals: dict[Role, nn.Module] = field(default_factory=dict)  # A caller's nets, where `nets` are copies.
 
 
 Parts = Components  # Its released name.
@@ -81,6 +85,12 @@ def assemble(
     if not train.channels_last:
         for net in (*parts.nets.values(), parts.spare_generator):
             cleanup.enter_context(contiguous_inputs(net))
+    for role, anatomy in parts.findings.anatomies.items():
+        if train.recompute:
+            cleanup.enter_context(recomputing(parts.nets[role], anatomy, strategy.shards_weights))
+        if strategy.shards_weights:
+            strategy.shard(role, parts.nets[role], anatomy)
+    cleanup.push(lambda failure, *_: None if failure else _update_originals(parts))
 
     # Each net gets its own DDP wrapper. The optimizers and the two operations are built on the wrapped nets.
     unused = parts.findings.has_unused_parameters
@@ -96,7 +106,7 @@ def assemble(
     cleanup.callback(batches.close)
     feed = Feed(batches, shard, count, seed, bool(parts.num_classes))
     exercise = Probe(task, parts.data, device).exercise(bool(parts.num_classes))
-    ema = AveragedGenerator(
+    ema = (ShardedAverage if strategy.shards_weights else AveragedGenerator)(
         generator, shard.batch_size, **dict(config.ema), exercise=exercise, spare=parts.spare_generator
     )
     guard = SkipGuard(parts.nets.values(), parts.objective, train.max_skipped_steps)
@@ -135,16 +145,23 @@ def prepare(
         channels = 1 if len(data.item_shape) == 3 and data.item_shape[0] == 1 else 3
         config = _changed(config, "data", channels=channels)
 
+    sharded = strategy.shards_weights
+    host = Precision("fp64" if precision.name == "fp64" else "fp32", torch.device("cpu"))
+
     def trial() -> tuple[nn.Module, Findings]:
         """On copies, as it moves buffers and whatever else a forward changes."""
         spares = _nets(config, num_classes, precision, {role: copy_of(net) for role, net in own_nets.items()})
+        tried_in = host if sharded and not _has_room(precision, spares) else precision
         is_zoo = "discriminator" not in own_nets and not is_import_path(config.model.name)
         check_combination(config.loss, spares["generator"], spares["discriminator"], is_zoo)
-        spare_objective = _objective(config, supplied.task and copy_of(supplied.task), precision)
+        spare_objective = _objective(config, supplied.task and copy_of(supplied.task), tried_in)
         spare_objective.task.adapt(data, shard.batch_size)
-        precision.place(spare_objective)
+        tried_in.place(spare_objective)
         samples = data.samples([index % len(data) for index in range(shard.trial_size)])
-        findings = try_out(spares, spare_objective, samples, bool(num_classes), precision, config.train)
+        survey = sharded or config.train.recompute
+        findings = try_out(spares, spare_objective, samples, bool(num_classes), tried_in, config.train, survey)
+        for weight in spares["generator"].parameters() if sharded else ():
+            weight.data = weight.new_empty(0)  # The average will bring its own shards.
         return spares["generator"], findings
 
     spare, findings = world.together(trial)
@@ -154,11 +171,12 @@ def prepare(
         )
     if world.any(not findings.channels_last):
         config = _changed(config, "train", channels_last=False)
-    nets = _nets(config, num_classes, precision, own_nets)
+    originals = own_nets if sharded else {}  # Sharding cannot be undone, so copies are trained.
+    nets = _nets(config, num_classes, precision, own_nets | {role: copy_of(net) for role, net in originals.items()})
     for net in (*nets.values(), spare):
-        precision.place(net, config.train.channels_last)
+        (host if sharded else precision).place(net, config.train.channels_last)
     parts = Components(data, num_classes, shard, precision, nets, spare, objective, optimizers, schedule, findings)
-    return config, parts
+    return config, replace(parts, originals=originals)
 
 
 @contextmanager
@@ -169,6 +187,20 @@ def bare_trainer(config: Config, world: Group) -> Iterator[Trainer]:
         strategy = build_strategy(config.strategy, world)
         cleanup.push(lambda failure, *_: strategy.close(failed=failure is not None))
         yield assemble(*prepare(config, strategy, world), strategy, cleanup)
+
+
+def _has_room(precision: Precision, nets: dict[Role, nn.Module]) -> bool:
+    """Whether the device can take whole nets, and what a pass derives from their weights."""
+    size = sum(weight.numel() for net in nets.values() for weight in net.parameters()) * precision.dtype.itemsize
+    return precision.device.type != "cuda" or 3 * size < torch.cuda.mem_get_info(precision.device)[0]
+
+
+def _update_originals(parts: Components) -> None:
+    for role, original in parts.originals.items():
+        targets = original.to(parts.precision.dtype).state_dict()
+        for name, tensor in parts.nets[role].state_dict().items():
+            if torch.is_tensor(tensor):
+                targets[name].copy_(whole(tensor))
 
 
 def _changed(config: Config, section: str, **values: object) -> Config:

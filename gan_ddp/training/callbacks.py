@@ -165,6 +165,18 @@ class Run:
             self.report({name: fmean(each) for name, each in values.items()}, due=True)
 
 
+class _WholeAverage:
+    def on_start(self, run: Run) -> None:
+        run.trainer.ema.gather()
+
+    on_step = on_end = on_start
+
+
+def with_whole_average(callbacks: Sequence[Any]) -> list[Any]:
+    """A user's callback may sample on one rank alone, so all ranks gather a sharded average before it."""
+    return [_WholeAverage(), *callbacks] if callbacks else []
+
+
 def check_callbacks(callbacks: Any) -> list[Any]:
     """A misspelt hook would never be called."""
     callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [] if callbacks is None else [callbacks]

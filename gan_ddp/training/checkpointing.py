@@ -19,6 +19,7 @@ from gan_ddp.strategies.tensors import stored_buffers
 from gan_ddp.training.callbacks import Run
 from gan_ddp.training.guards import check_replicas, checksum
 from gan_ddp.training.scoring import Scorer
+from gan_ddp.training.sharded_state import gather_state
 
 
 class _Tensors:
@@ -151,9 +152,13 @@ class Checkpointer:
     def _save(self, run: Run, numbered: bool, prune: bool) -> None:
         group, step = run.group, run.step
         check_replicas({"generator": run.generator, "discriminator": run.discriminator}, group)
+        run.trainer.ema.gather()
         with run.saving_before_failure():  # This reads data, which may be why the run stops.
             group.on_leader(run.trainer.ema.calibrate)
         state: dict[str, Any] = {name: part.state_dict() for name, part in self._shared.items()}
+        if sharded := run.trainer.strategy.shards_weights:
+            self._wait(run)  # One spool on the disk at a time.
+            state = gather_state(state, group, run.path / "checkpoints")
         own: dict[str, Any] = {name: part.state_dict() for name, part in self._local.items()}
         # What equals the leader's is in the shared state already, and a pool of images is large.
         checksums = {name: checksum(tensor) for name, tensor in own["objective"].items()}
@@ -165,7 +170,7 @@ class Checkpointer:
 
         def hand_over() -> None:
             assert self._writer is not None
-            whole = _snapshot({"step": step, **self._header, **state})
+            whole = {"step": step, **self._header, **(state if sharded else _snapshot(state))}
             self._writer.submit(whole, step, numbered, best=self._is_best(step), prune=prune)
 
         group.barrier()

@@ -5,11 +5,12 @@ from copy import deepcopy
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.objectives.wrapped import unwrap
+from gan_ddp.strategies.tensors import is_sharded, local_part, whole
 from gan_ddp.torch_internals import BatchNorm, lerp_each_
 
 M = TypeVar("M", bound=nn.Module)
@@ -36,9 +37,18 @@ class AveragedGenerator:
         self._half_lives = half_life_images, final_half_life_images
         # Its buffers are stale until `calibrate` has run.
         self.net = (copy_of(self._live) if spare is None else spare).eval().requires_grad_(False)
-        self.net.load_state_dict(self._live.state_dict())
-        self._averages, self._weights = list(self.net.parameters()), list(self._live.parameters())
+        self._start_from_live()
+        self._averages, self._weights = (
+            [local_part(each) if is_sharded(each) else each for each in net.parameters()]
+            for net in (self.net, self._live)
+        )
         self._calibrated = False
+
+    def gather(self) -> None:
+        """Make `net` whole on every rank, until `release`. All ranks call this before any of them samples."""
+
+    def release(self) -> None:
+        """Keep no more than `update` needs."""
 
     @torch.no_grad()
     def update(self, step: int, burn_in: float = 1.0) -> None:
@@ -87,6 +97,41 @@ class AveragedGenerator:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.net.load_state_dict(state)
         self._calibrated = False
+
+    def _start_from_live(self) -> None:
+        self.net.load_state_dict(self._live.state_dict())
+
+
+class ShardedAverage(AveragedGenerator):
+    """The average of a sharded G, sharded like it. The `spare` need hold no weights, and may be on another device."""
+
+    def gather(self) -> None:
+        if not self._gathered:
+            self._put_in({name: whole(shard) for name, shard in self._shards.items()})
+            self._gathered = True
+
+    def release(self) -> None:
+        if self._gathered:
+            self._put_in(self._shards)
+            self._gathered = False
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.release()
+        super().load_state_dict(state)
+
+    def _start_from_live(self) -> None:
+        live = dict(self._live.named_parameters()) | dict(self._live.named_buffers())
+        for name, tensor in (*self.net.named_parameters(), *self.net.named_buffers()):
+            if not is_sharded(live[name]):
+                tensor.data = live[name].detach().clone()
+        self._shards = {name: weight.detach().clone() for name, weight in live.items() if is_sharded(weight)}
+        self._put_in(self._shards)
+        self._gathered = False
+
+    def _put_in(self, weights: dict[str, Tensor]) -> None:
+        for path, weight in weights.items():
+            owner, _, name = path.rpartition(".")
+            self.net.get_submodule(owner).register_parameter(name, nn.Parameter(weight, requires_grad=False))
 
 
 def copy_of(module: M) -> M:

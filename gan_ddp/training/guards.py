@@ -10,7 +10,7 @@ from gan_ddp import console
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import TrainingError
 from gan_ddp.objectives.objective import Objective
-from gan_ddp.strategies.tensors import flat_like, stored_buffers
+from gan_ddp.strategies.tensors import flat_like, is_sharded, local_part, stored_buffers
 from gan_ddp.torch_internals import copy_each_
 
 _Slot = tuple[nn.Module, str]
@@ -80,15 +80,15 @@ def checksum(tensor: Tensor) -> int:
 
 
 def check_replicas(nets: dict[str, nn.Module], group: Group) -> None:
-    """Stop unless every rank holds the same, finite weights."""
+    """Stop unless every rank holds finite weights, and the same ones where they are not sharded."""
     weights = {f"{role}.{name}": each for role, net in nets.items() for name, each in net.named_parameters()}
-    broken = [name for name, weight in weights.items() if not weight.isfinite().all()]
-    checksums = {name: checksum(weight) for name, weight in weights.items()}
+    broken = [name for name, weight in weights.items() if not local_part(weight).isfinite().all()]
+    checksums = {name: checksum(weight) for name, weight in weights.items() if not is_sharded(weight)}
     reports = group.gather((broken, checksums))
     for rank, (broken, checksums) in enumerate(reports):
         if broken:
             raise TrainingError(f"{broken[0]} is not finite, so no checkpoint was written. Try a lower learning rate.")
-        if different := [name for name in weights if checksums[name] != reports[0][1][name]]:
+        if different := [name for name in checksums if checksums[name] != reports[0][1][name]]:
             raise TrainingError(
                 f"The replicas disagree: {different[0]} differs between ranks 0 and {rank}, so no checkpoint was "
                 "written. Does the model change its own weights in forward?"

@@ -31,7 +31,7 @@ from gan_ddp.stored.fine_tuning import initialise_from
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.registry import build_strategy
 from gan_ddp.training.build import Components, Supplied, assemble, prepare
-from gan_ddp.training.callbacks import Run, check_callbacks
+from gan_ddp.training.callbacks import Run, check_callbacks, with_whole_average
 from gan_ddp.training.checkpointing import Checkpointer
 from gan_ddp.training.kernels import choose_blur
 from gan_ddp.training.machine import tuned
@@ -41,6 +41,7 @@ from gan_ddp.training.replay import Replayer
 from gan_ddp.training.reporting import ALWAYS_LOGGED, Meter, Recorder
 from gan_ddp.training.scoring import Scorer, find_metric
 from gan_ddp.training.settling import settle
+from gan_ddp.training.sharded_state import HeldCheckpoint
 from gan_ddp.training.signals import StopRequest
 
 
@@ -94,7 +95,8 @@ class Launch:
         }
 
         # Only the leader looks at the folder, so the other nodes need not see it.
-        if (checkpoint := group.on_leader(self.folder.acquire)) is not None:
+        held = HeldCheckpoint(self.folder, group) if strategy.shards_weights else None
+        if (checkpoint := held.outline if held else group.on_leader(self.folder.acquire)) is not None:
             changes = group.on_leader(partial(check_changes, checkpoint, header, path, parts.data))
         elif (source := config.run.init_from) is not None:
             (G, D), classes = parts.nets.values(), parts.data.class_names[: parts.num_classes]
@@ -106,7 +108,7 @@ class Launch:
         checkpointer = Checkpointer(run, config.checkpoint.every, header, scorer, self._callbacks, writer)
         recorded_blur = (checkpoint or {}).get("blur")
         if checkpoint is not None:
-            checkpointer.restore(run, checkpoint)
+            checkpointer.restore(run, held.deal(strategy.nets) if held else checkpoint)
             del checkpoint
             run.ends_early = scorer is not None and scorer.out_of_patience
             if run.finished:
@@ -129,7 +131,7 @@ class Launch:
             profiler = config.train.profile and tracing.enter_context(profiling(trace, config.train.steps - run.step))
             run.proceed(
                 measurers=[Meter(config.log.every), scorer],
-                watchers=[*self._callbacks, replayer, run.trainer.feed, self._stop],
+                watchers=[*with_whole_average(self._callbacks), replayer, run.trainer.feed, self._stop],
                 recorders=[parts.schedule.plateau, Recorder(journal, bar, scorer), previewer, profiler],
                 checkpointer=checkpointer,
             )

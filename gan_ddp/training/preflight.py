@@ -17,7 +17,8 @@ from gan_ddp.errors import UserError
 from gan_ddp.models import blurring
 from gan_ddp.objectives.batch import Batch
 from gan_ddp.objectives.objective import Objective
-from gan_ddp.objectives.task import split_output
+from gan_ddp.objectives.task import Task, split_output
+from gan_ddp.strategies.anatomy import Anatomy, surveying
 from gan_ddp.strategies.tensors import trained_parameters
 from gan_ddp.torch_internals import BatchNorm
 from gan_ddp.training.machine import Precision, contiguous_inputs
@@ -34,6 +35,7 @@ class Findings:
     has_unused_parameters: set[Role] = field(default_factory=set)
     task_metrics: list[str] = field(default_factory=list)
     blurs: list[blurring.Call] = field(default_factory=list)
+    anatomies: dict[Role, Anatomy] = field(default_factory=dict)
 
 
 def check_nets(nets: dict[Role, nn.Module]) -> None:
@@ -69,6 +71,7 @@ def try_out(
     conditional: bool,
     precision: Precision,
     config: TrainConfig,
+    survey: bool = False,
 ) -> Findings:
     """Run every phase once on a few samples. This spoils the buffers of `nets` and `objective`: pass spare ones."""
     channels_last = config.channels_last
@@ -91,20 +94,34 @@ def try_out(
             phases = plan_phases(
                 nets["generator"], nets["discriminator"], objective, config.model_copy(update={"d_steps": 1})
             )
-            _run_phases(phases, nets, objective, objective.task.prepare(nets["generator"], batch), precision, findings)
+            generator, task = nets["generator"], objective.task
+            _check_task(task, generator, task.prepare(generator, replace(batch)), findings)
+            findings.anatomies = {role: Anatomy() for role in nets if survey}
+            _run_phases(phases, nets, objective, batch, precision, findings)
             return findings
     except UserError:
         raise
     except (RuntimeError, TypeError, ValueError) as error:
         # A net that calls `view` on images or feature maps works only in the ordinary layout.
         if channels_last and _LAYOUT_COMPLAINT.search(str(error)):
-            return try_out(
-                nets, objective, samples, conditional, precision, config.model_copy(update={"channels_last": False})
-            )
+            config = config.model_copy(update={"channels_last": False})
+            return try_out(nets, objective, samples, conditional, precision, config, survey)
         raise UserError(
             f"A trial step on {len(items)} sample(s) of shape {tuple(items.shape[1:])} failed, so the model, the loss "
             f"and the data do not fit together. {type(error).__name__}: {error}"
         ) from error
+
+
+def _check_task(task: Task, generator: nn.Module, batch: Batch, findings: Findings) -> None:
+    if not isinstance(batch, Batch):
+        raise UserError(f"{type(task).__name__}.prepare must return the batch.")
+    with torch.no_grad():
+        if (shape := split_output(task.generate(generator, batch))[0].shape) != batch.reals.shape:
+            raise UserError(
+                f"The generator makes samples of shape {tuple(shape[1:])}, but the data's are "
+                f"{tuple(batch.reals.shape[1:])}. Check data.resolution and data.channels."
+            )
+        findings.task_metrics = list(task.metrics(task.infer(generator, batch), batch))
 
 
 def _run_phases(
@@ -115,21 +132,26 @@ def _run_phases(
     precision: Precision,
     findings: Findings,
 ) -> None:
-    generator, task = nets["generator"], objective.task
-    if not isinstance(batch, Batch):
-        raise UserError(f"{type(task).__name__}.prepare must return the batch.")
-    with torch.no_grad():
-        if (shape := split_output(task.generate(generator, batch))[0].shape) != batch.reals.shape:
-            raise UserError(
-                f"The generator makes samples of shape {tuple(shape[1:])}, but the data's are "
-                f"{tuple(batch.reals.shape[1:])}. Check data.resolution and data.channels."
-            )
-        findings.task_metrics = list(task.metrics(task.infer(generator, batch), batch))
     for phase in phases:
-        with precision.autocast():
-            loss, statistics = phase.operation(replace(batch))
-        weights = list(trained_parameters(nets[phase.role]).values())
-        if any(gradient is None for gradient in torch.autograd.grad(loss, weights, allow_unused=True)):
+        with ExitStack() as stack:
+            for role, anatomy in findings.anatomies.items():
+                stack.enter_context(surveying(nets[role], anatomy))
+            prepared = objective.task.prepare(nets["generator"], replace(batch))
+            with precision.autocast():
+                loss, statistics = phase.operation(prepared)
+        if not _reaches_all(loss, list(trained_parameters(nets[phase.role]).values())):
             findings.has_unused_parameters.add(phase.role)
         findings.statistic_names.update(statistics)
     findings.statistic_names.update(objective.advance_all(Group(device=precision.device), 1, 0.0))
+
+
+def _reaches_all(loss: Tensor, weights: list[Tensor]) -> bool:
+    """Each gradient is dropped as it comes, as a net that is to be sharded may leave no room for them all."""
+
+    def drop(gradient: Tensor | None) -> Tensor | None:
+        return gradient if gradient is None or gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
+
+    with ExitStack() as hooks:
+        for weight in weights:
+            hooks.enter_context(weight.register_hook(drop))
+        return all(gradient is not None for gradient in torch.autograd.grad(loss, weights, allow_unused=True))

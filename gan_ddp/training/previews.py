@@ -35,6 +35,7 @@ class Previewer:
 
     def on_step(self, run: Run) -> None:
         if run.step % self._every == 0 or run.finished:
+            run.trainer.ema.gather()
             run.group.together(lambda: self._inspect(self._journal, run) if self._journal else None)
 
     def _show_reals(self, journal: Journal) -> None:

@@ -36,6 +36,7 @@ class Scorer:
             return
         run.save_if_due()
         ema = run.trainer.ema
+        ema.gather()
         run.group.on_leader(ema.calibrate)
         run.group.broadcast_(ema.net.buffers())
         scores = self._evaluator.evaluate(ema.net, self._stop)

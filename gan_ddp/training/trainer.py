@@ -103,6 +103,7 @@ class Trainer:
         group, workers = self.strategy.group, self.strategy.workers
         reseed(derive_seed(self.feed.seed, step, workers.rank if workers else 0), group.device)
         self.feed.seek(step)
+        self.ema.release()
         position = self.strategy.progress(step - 1) + 1
         burn_in, pretraining = self.schedule.burn_in(position), self.schedule.is_pretraining(position)
         for phase in self.phases:

@@ -9,13 +9,13 @@ from toys import distance_from_stripes, sabotage
 
 import gan_ddp
 
-STRATEGIES = ["ddp", "zero", "ps", "redis", "rpc"]
+STRATEGIES = ["ddp", "zero", "fsdp", "ps", "redis", "rpc"]
 PENALISED = ["loss.name=wasserstein", "loss.regularizers.gradient_penalty.weight=1", "train.micro_batch_size=4"]
 EXACT = [*TOY, *PENALISED, "train.precision=fp64", "loss.regularizers.r1.every=2", "schedule.name=linear"]
 
 
 def ranks_for(strategy, workers):
-    return workers if strategy in ("ddp", "zero") else workers + 1
+    return workers if strategy in ("ddp", "zero", "fsdp") else workers + 1
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,9 @@ def test_learns_on_schedule_and_its_checkpoint_samples_well(tmp_path, strategy):
     assert distance_from_stripes(generator(z)) < 0.25
 
 
-@pytest.mark.parametrize(("strategy", "workers"), [("zero", 2), ("ps", 2), ("redis", 1), ("rpc", 1), ("rpc", 2)])
+@pytest.mark.parametrize(
+    ("strategy", "workers"), [("zero", 2), ("fsdp", 3), ("ps", 2), ("redis", 1), ("rpc", 1), ("rpc", 2)]
+)
 def test_matches_ddp(tmp_path, ddp_weights, strategy, workers):
     weights = train(tmp_path, f"strategy.name={strategy}", ranks=ranks_for(strategy, workers), base=EXACT)
     assert_same_weights(weights, ddp_weights, 1e-8)
@@ -58,13 +60,13 @@ def test_checkpoints_pass_to_and_from_ddp(tmp_path, strategy):
     assert_same_weights(train(tmp_path / "mixed", base=base), train(tmp_path / "whole", base=base), 1e-8)
 
 
-@pytest.mark.parametrize("strategy", ["zero", "ps", "rpc"])
+@pytest.mark.parametrize("strategy", ["zero", "fsdp", "ps", "rpc"])
 def test_a_synchronous_strategy_skips_an_infinity_and_resumes_exactly(tmp_path, strategy):
     base = [*TOY, "model.args.norm=true", f"strategy.name={strategy}", sabotage("infinity", 2, ranks=[2])]
     output = start(tmp_path / "broken", "train.steps=4", ranks=3, base=base).expect(0)
     assert metrics(tmp_path / "broken")[0]["skipped_updates"] == 0.25
     assert_identical(train(tmp_path / "broken", ranks=3, base=base), train(tmp_path / "whole", ranks=3, base=base))
-    if strategy != "zero":
+    if strategy in ("ps", "rpc"):
         assert output.count("non-finite discriminator gradient from worker 2;") == 1
         assert {"worker/1/grad_norm/g", "worker/2/grad_norm/d", "worker/2/staleness"} <= metrics(tmp_path / "whole")[
             0

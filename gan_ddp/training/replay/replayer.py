@@ -65,6 +65,10 @@ class Replayer:
     def _try(self) -> str | None:
         """Why updates cannot be replayed, or None once they are."""
         trainer, config, parts = self._trainer, self._config, parts_of(self._trainer)
+        if trainer.strategy.shards_weights:
+            return "under strategy.name=fsdp, weights come and go inside an update"
+        if config.recompute:
+            return "train.recompute rewinds random numbers and buffers, which a trace does not record"
         stages_left = {trainer.schedule.is_pretraining(step) for step in (trainer.step + 1, config.steps)}
         phases = plan_phases(parts["generator"], parts["discriminator"], trainer.objective, config)
         phases = [phase for phase in phases if phase.pretraining in stages_left]
