@@ -38,11 +38,12 @@ class Row:
         return self.report.scores if self.report else {}
 
     @property
-    def caption(self) -> str:
-        name = self.name if len(self.name) <= _LONGEST_NAME else f"...{self.name[-_LONGEST_NAME:]}"
+    def caption(self) -> list[str]:
+        name = self.name.replace("/checkpoints/", " ").encode(errors="replace").decode()
+        name = name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}"
         hidden = _NOT_IN_CAPTIONS + ("frechet_distance",) * ("fid" in self.scores)
-        shown = [f"{key} {value:.4g}" for key, value in self.scores.items() if not key.startswith(hidden)][:4]
-        return f"{name}, step {self.step:,}\n{',  '.join(shown) or 'no score'}".encode(errors="replace").decode()
+        shown = [f"{key} {value:.4g}" for key, value in self.scores.items() if not key.startswith(hidden)]
+        return [f"{name}, step {self.step:,}", *(shown[:4] or ["no score"])]
 
 
 @dataclass(frozen=True)

@@ -36,13 +36,15 @@ class Sheet:
         fitted = ImageOps.contain(picture, (self._width, self._height), Image.Resampling.NEAREST)
         self.picture.paste(fitted, (column * (self._width + 2) + 1, row * (self._height + 2) + 1))
 
-    def with_captions(self, captions: list[str]) -> Image.Image:
-        """The picture, with a text to the left of each row."""
-        font = ImageFont.load_default(max(_SMALLEST_TEXT, self._height // 12))
+    def with_captions(self, captions: list[list[str]]) -> Image.Image:
+        """The picture, with a title and notes to the left of each row. In low rows, the notes share a line."""
+        font = ImageFont.load_default(size := max(_SMALLEST_TEXT, self._height // 16))
+        gap = "\n" if max(map(len, captions)) * (size + 2) <= self._height else ",  "
+        texts = [f"{title}\n{gap.join(notes)}" for title, *notes in captions]
         measure = ImageDraw.Draw(self.picture).textbbox
-        left = max(int(measure((0, 0), caption, font)[2]) for caption in captions) + 2 * _MARGIN
+        left = max(int(measure((0, 0), text, font)[2]) for text in texts) + 2 * _MARGIN
         whole = ImageOps.expand(self.picture, (left, 0, 0, 0))
-        for row, caption in enumerate(captions):
+        for row, text in enumerate(texts):
             middle = (_MARGIN, (row + 0.5) * (self._height + 2))
-            ImageDraw.Draw(whole).text(middle, caption, "white", font, anchor="lm", spacing=1)
+            ImageDraw.Draw(whole).text(middle, text, "white", font, anchor="lm", spacing=1)
         return whole
