@@ -1,6 +1,7 @@
 """Frames to a file: MP4 as they come, GIF and WebP all at once."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -8,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image
 
-from gan_ddp.errors import UserError, require_extra
+from gan_ddp.errors import UserError, first_line, require_extra
 from gan_ddp.inference.output import output_file
 from gan_ddp.inference.sheets import require_room
 
@@ -49,11 +50,13 @@ class Video:
     def write(self, pictures: Iterator[Image.Image]) -> None:
         frames = (picture.resize((self.width, self.height), Image.Resampling.NEAREST) for picture in pictures)
         with output_file(self.path, _MOST_FPS) as file:
-            if self._suffix == ".mp4":
-                self._stream(frames, file)
-            else:
-                timing = {"duration": round(1000 / self.fps), "loop": 0}
-                next(frames).save(file, self._suffix[1:], save_all=True, append_images=frames, lossless=True, **timing)
+            (self._stream if self._suffix == ".mp4" else self._gather)(frames, file)
+
+    def _gather(self, frames: Iterator[Image.Image], file: BinaryIO) -> None:
+        first, *rest = frames
+        timing = {"duration": round(1000 / self.fps), "loop": 0}
+        with self._encoding(RuntimeError):
+            first.save(file, self._suffix[1:], save_all=True, append_images=rest, lossless=True, **timing)
 
     def _stream(self, frames: Iterator[Image.Image], file: BinaryIO) -> None:
         """H.264 in 4:2:0 with its index first, which is what every player and browser takes."""
@@ -62,7 +65,8 @@ class Video:
 
         padding = ((0, self.height % 2), (0, self.width % 2), (0, 0))  # 4:2:0 has no odd sides.
         # By name, as moving the index opens the file again. The prefix keeps a colon from naming a protocol.
-        with av.open(f"file:{file.name}", "w", "mp4", options={"movflags": "faststart"}) as container:
+        container = av.open(f"file:{file.name}", "w", "mp4", options={"movflags": "faststart"})
+        with self._encoding(av.error.ExternalError), container:
             stream = container.add_stream("libx264", self.fps, {"crf": _QUALITY})
             stream.height, stream.width = self.height + self.height % 2, self.width + self.width % 2
             stream.pix_fmt = "yuv420p"
@@ -77,3 +81,14 @@ class Video:
                 )
                 container.mux(stream.encode(frame))
             container.mux(stream.encode())
+
+    @contextmanager
+    def _encoding(self, failure: type[Exception]) -> Iterator[None]:
+        """Neither encoder says so when it has run out of memory."""
+        try:
+            yield
+        except failure as error:
+            raise UserError(
+                f"Cannot encode frames of {self.height}x{self.width} ({first_line(error)}). "
+                "Lower --scale, or free some memory."
+            ) from error
