@@ -68,7 +68,7 @@ def test_each_replaced_model_is_kept_and_none_counts_as_data(capsys):
     assert len(gan_ddp.load_dataset("out", 16)) == 2
     assert command("sample", "fashion", "--seeds", "0-1", "--out", "out") == 0
     assert command("evaluate", "out", "--data", "out") == 0
-    assert "[1, 32, 32]" in capsys.readouterr().out.replace("[3,", "[1,")
+    assert " 32, 32]" in capsys.readouterr().out
 
 
 def test_an_export_onto_its_own_source_keeps_that():

@@ -9,10 +9,13 @@ from saved_models import PETS, command, latent, levels, read_png, save_run
 
 from gan_ddp.data import to_float
 from gan_ddp.inference.interpolation import latent_loop
+from gan_ddp.inference.latents import Latent
 from gan_ddp.inference.sampling import parse_seeds
+from gan_ddp.inference.styles import to_styles
 from gan_ddp.models.perceptual import Perceptual
 from gan_ddp.runs.checkpoint_file import read_checkpoint, write_checkpoint
 from gan_ddp.runs.pictures import save_png
+from gan_ddp.stored.loading import Model, load_model
 
 
 def test_seeds_are_numbers_and_inclusive_ranges():
@@ -151,8 +154,9 @@ def test_a_projected_latent_is_sampled_as_it_was_found(name, code, tmp_path, cap
         assert not torch.equal(read_png(tmp_path / "cat/latent-found.png"), read_png(one))
 
 
-def test_each_row_of_a_file_of_styles_is_truncated_as_its_seed_is(tmp_path):
-    generator = save_run(tmp_path, "stylegan2", PETS).generator
+@pytest.mark.parametrize("name", ["stylegan2", "stylegan3_t"])
+def test_each_row_of_a_file_of_styles_is_truncated_as_its_seed_is(name, tmp_path):
+    generator = save_run(tmp_path, name, PETS).generator
     z, labels = torch.cat([latent(generator, 1), latent(generator, 2)]), torch.tensor([1, 2])
     safetensors.torch.save_file({"w": generator.styles(z, labels), "labels": labels}, tmp_path / "mine.safetensors")
     options = "--latents", tmp_path / "mine.safetensors", "--seeds", "1,2", "--truncation", 0.4
@@ -172,6 +176,18 @@ def test_a_mixed_cell_has_its_rows_styles_with_some_of_its_columns(options, laye
     for cell, styles in [(cells[3, 0], w[3]), (cells[0, 1], w[4]), (cells[3, 1], mixed)]:
         assert torch.equal(cell, levels(generator.synthesize(styles))[0])
     assert len(cells.flatten(0, 1).unique(dim=0)) == 12
+
+
+def test_a_users_styles_are_pulled_toward_their_measured_mean():
+    class Styled(torch.nn.Module):
+        latent_dim = 2
+
+        def styles(self, z, labels):
+            return (z + 5)[:, None].repeat(1, 3, 1)
+
+    model = Model(Styled(), load_model("fashion").description, torch.device("cpu"))
+    styles = to_styles(model, Latent("", torch.full((1, 2), 2.0), 0, 0), truncation=0.5)
+    torch.testing.assert_close(styles.code, torch.full((1, 3, 2), 6.0), atol=0.05, rtol=0)
 
 
 def test_a_mistyped_class_among_thousands_gets_a_short_message(tmp_path, capsys):
