@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from gan_ddp import console
-from gan_ddp.errors import TrainingError, UserError
+from gan_ddp.errors import TrainingError, UserError, listing
 from gan_ddp.runs.checkpoint_file import (
     BEST,
     PARTIAL_SUFFIX,
@@ -125,7 +125,7 @@ class RunFolder:
                 self._best_step = best["step"]
         if damaged and newest is None:
             raise UserError(
-                f"Every checkpoint in {folder} is damaged ({', '.join(path.name for path in damaged)}). "
+                f"Every checkpoint in {folder} is damaged ({listing([path.name for path in damaged])}). "
                 "Restore one, or choose another run.dir."
             )
         for bad in damaged:

@@ -13,7 +13,7 @@ from gan_ddp.data.formats.parquet_files import class_names, open_parquet, read_c
 from gan_ddp.data.limits import UnusableImage, check_count
 from gan_ddp.data.source import CURRENT, Labels, Reading, Source
 from gan_ddp.data.splits import ALL, SPLIT_COLUMNS, choose_split, split_in, splits_in_column, usual_spelling
-from gan_ddp.errors import UserError, require_extra, suggest
+from gan_ddp.errors import UserError, listing, require_extra, suggest
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category")
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 64, 2**26
@@ -39,7 +39,7 @@ class ParquetImages(Source):
         self._column = _choose_column(schema, image_column, next(iter(_image_columns(schema)), None), "image_column")
         if self._column not in _image_columns(schema):
             raise UserError(
-                f"'{self._paths[0]}' has no column of encoded images among: {', '.join(schema.names)}. "
+                f"'{self._paths[0]}' has no column of encoded images among: {listing(schema.names)}. "
                 "Store each image file's bytes in a binary column, and name it in data.args.image_column."
             )
         label_column = (
