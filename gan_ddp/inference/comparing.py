@@ -15,7 +15,7 @@ from gan_ddp.inference.output import output_file
 from gan_ddp.inference.sampling import MOST_IN_GRID, draw, require_images, seeded
 from gan_ddp.inference.scoring import Report
 from gan_ddp.inference.sheets import Sheet, require_room, to_picture
-from gan_ddp.runs.checkpoint_file import DamagedCheckpoint, list_checkpoints, step_name
+from gan_ddp.runs.checkpoint_file import list_checkpoints, step_name
 from gan_ddp.runs.journal import read_evaluation
 from gan_ddp.stored.loading import Model
 
@@ -43,7 +43,7 @@ class Row:
         name = name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}"
         hidden = _NOT_IN_CAPTIONS + ("frechet_distance",) * ("fid" in self.scores)
         shown = [f"{key} {value:.4g}" for key, value in self.scores.items() if not key.startswith(hidden)]
-        return [f"{name}, step {self.step:,}", *(shown[:4] or ["no score"])]
+        return [f"{name}, step {self.step:,}" if self.step else name, *(shown[:4] or ["no score"])]
 
 
 @dataclass(frozen=True)
@@ -93,20 +93,22 @@ def write_comparison(
     names = checkpoints if whole_run else names
     if (cells := len(names) * len(subjects)) > MOST_IN_GRID:
         raise UserError(f"A grid holds up to {MOST_IN_GRID:,} images, not {cells:,}. Give fewer seeds or models.")
-    rows: list[Row] = []
+    rows, failures = [], []
     with output_file(out, [".png"]) as file, console.progress("Comparing", len(names)) as task:
         for name in names:
             try:
                 model = load(name)
-            except UserError as error:  # A run that is training removes its oldest checkpoint.
-                if not (whole_run and (isinstance(error, DamagedCheckpoint) or not Path(name).exists())):
+            except UserError as error:  # A checkpoint may be damaged, or removed by a run that is training.
+                if not whole_run:
                     raise
-                console.warn(f"{error} It is left out.")
+                failures.append(error)
             else:
                 rows.append(_row(name, model, subjects, cells, measure))
             task.advance()
         if not rows:
-            raise UserError(f"No checkpoint in {run} can be read. Restore one.")
+            raise failures[-1]
+        for failure in failures:
+            console.warn(f"{failure} It is left out.")
         if whole_run:  # best.pt is last, and so stands for the numbered file of its step.
             rows = sorted({row.step: row for row in rows}.values(), key=lambda row: row.step)
         _sheet(rows).save(file, format="PNG")

@@ -43,7 +43,7 @@ def last_column():
 def test_a_run_gives_its_sound_checkpoints_in_order_with_the_scores_of_their_steps(capsys):
     generators = [save_run(Path("run"), classes=PETS, step=step).generator for step in (5, 10, 30)]
     Path("run/checkpoints/step-00000005.pt").rename("run/checkpoints/best.pt")
-    Path("run/checkpoints/step-00000020.pt").write_text("cut")
+    Path("run/checkpoints/step-00000020.pt").write_bytes(Path("run/checkpoints/best.pt").read_bytes()[:999])
     record("run", {5: 0.25, 10: 0.5, 20: 0.75})
     rows, messages = compare("run --seeds 3,4", capsys)
     assert [(Path(row["model"]).name, row["step"], row["kid"]) for row in rows] == [
