@@ -19,6 +19,10 @@ class LocalError(TrainingError):
     """Unlike the others, this one cannot be agreed among the ranks, so whichever rank meets it reports it."""
 
 
+class LocalMistake(UserError, LocalError):
+    """A mistake that the other ranks could not be told of."""
+
+
 class PeerLost(LocalError):
     """Another process died or froze."""
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from gan_ddp.config.loading import load_config
 from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes
 from gan_ddp.config.stored import to_yaml
+from gan_ddp.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(args.config, args.overrides)
+    try:
+        config = load_config(args.config, args.overrides)
+    except UserError as error:
+        if os.environ.get("WORLD_SIZE", "1") == "1" or args.print_config:  # Then there is no need to wait for torch.
+            raise
+        from gan_ddp.distributed.world import fail_to_join
+
+        fail_to_join(error)  # A file may be missing on this node alone.
     if args.print_config:
         if config.run.init_from is not None or os.access(Path(config.run.dir).expanduser(), os.F_OK):
             # Only then is torch needed.

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gan_ddp.errors import TrainingError, UserError
+from gan_ddp.distributed.failures import Failure, LastWords, raise_agreed
 
 T = TypeVar("T")
 
@@ -37,6 +37,7 @@ class Group:
     timeout: timedelta = timedelta(seconds=300)
     tensors: dist.ProcessGroup | None = None  # NCCL or gloo, for tensors on `device`.
     control: dist.ProcessGroup | None = None  # Always gloo, so that decisions never wait for a GPU.
+    last_words: LastWords | None = None  # The world's.
 
     @property
     def is_leader(self) -> bool:
@@ -47,8 +48,10 @@ class Group:
         tensors, control = open_channels(ranks, self.device, self.timeout)
         if self.rank not in ranks:
             return None
+        if self.last_words:
+            self.last_words.watch(tensors, control)
         place = (ranks.index(self.rank), len(ranks), self.local_rank, self.local_size)
-        return Group(*place, self.device, self.timeout, tensors, control)
+        return Group(*place, self.device, self.timeout, tensors, control, self.last_words)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Replace a tensor, on the CPU or on `device`, by its sum over the ranks."""
@@ -102,13 +105,7 @@ class Group:
                 result = work()
             except Exception as error:
                 failure = error
-        reports = self.gather(None if failure is None else (isinstance(failure, UserError), str(failure)))
-        if failure is not None:
-            raise failure
-        for rank, report in enumerate(reports):
-            if report is not None:
-                is_mistake, message = report
-                raise UserError(message) if is_mistake else TrainingError(f"Rank {rank} failed: {message}")
+        raise_agreed(failure, self.gather(None if failure is None else Failure.of(failure, dist.get_rank())))
         return result
 
     def on_leader(self, work: Callable[[], T]) -> T:
@@ -128,6 +125,8 @@ class Group:
                     pass
             except RuntimeError as error:
                 lost.append(error)
+                if self.last_words:  # A failing rank will not wait for the work here to end.
+                    self.last_words.exchange(None)
 
         thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
         thread.start()

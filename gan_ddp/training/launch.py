@@ -15,7 +15,7 @@ from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import to_plain, to_yaml
 from gan_ddp.data import TrainingSet
-from gan_ddp.distributed.world import join_world
+from gan_ddp.distributed.world import fail_to_join, join_world
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
 from gan_ddp.evaluation.sampling import Probe
@@ -59,8 +59,11 @@ def train(
     Each object replaces what the configuration would build; nets are trained in place. After an interrupt, this saves
     and then raises `KeyboardInterrupt`.
     """
-    config = config if isinstance(config, Config) else load_config(config)
-    launch = Launch(config, Supplied(generator, discriminator, data, task), check_callbacks(callbacks))
+    try:
+        config = config if isinstance(config, Config) else load_config(config)
+        launch = Launch(config, Supplied(generator, discriminator, data, task), check_callbacks(callbacks))
+    except UserError as error:
+        fail_to_join(error)
     launch.run()
     if launch.interrupted:
         raise KeyboardInterrupt
@@ -75,7 +78,8 @@ class Launch:
 
     def run(self) -> None:
         with console.outliving_readers(), self._cleanup as cleanup:
-            world = cleanup.enter_context(join_world(self._config.train.device, self._config.train.timeout_seconds))
+            device, timeout = self._config.train.device, self._config.train.timeout_seconds
+            world = cleanup.enter_context(join_world(device, timeout, share_gpus=self._config.strategy.name == "redis"))
             self._config = settle(self._config, world, own_generator=self._supplied.generator is not None)
             cleanup.enter_context(tuned(self._config.train, world))
             cleanup.callback(self.folder.release)
