@@ -1,5 +1,7 @@
 """Roles under the redis strategy: rank 0 serves, unless the whole launch only joins as workers."""
 
+import uuid
+
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.strategies.base import Strategy
@@ -20,8 +22,9 @@ def take_redis_role(world: Group, url: str | None, role: str, max_staleness: int
         private = world.together(lambda: PrivateRedis() if world.is_leader else None)
         url = world.share(private.url if private else "")
     link = world.together(lambda: Link(url, world.timeout.total_seconds()))
+    launch = world.share(uuid.uuid4().hex)
     # From here on no process waits for another, so each is a group of its own.
     alone = Group(device=world.device, timeout=world.timeout)
     if world.is_leader and role != "worker":
-        return RedisServer(alone, link, max_staleness, private)
-    return RedisWorker(alone, link)
+        return RedisServer(alone, link, max_staleness, private, launch)
+    return RedisWorker(alone, link, launch)

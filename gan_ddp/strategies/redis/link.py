@@ -10,6 +10,7 @@ Replies are published on a channel for each worker. Every key expires unless the
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,11 +29,17 @@ from gan_ddp.errors import PeerLost, UserError
 PASSWORD_VARIABLE = "GAN_DDP_REDIS_PASSWORD"
 KEYS = ("server", "requests", "generator", "discriminator", "objective")
 POLL_SECONDS = 0.25
+_COMMANDS = (
+    "PING, SELECT, GET, SET, DEL, HGET, HMGET, HSET, RPUSH, BLPOP, PEXPIRE, PTTL, MULTI, EXEC, EVAL, PUBLISH, "
+    "SUBSCRIBE and PUBSUB"
+)
+_LEAST_SIZE_LIMIT = 2**20  # No Redis can be set to refuse less.
 
 
 class Link:
     def __init__(self, url: str, timeout_seconds: float) -> None:
         self.timeout, self._shown_url, self._prefix = timeout_seconds, hide_password(url), ""
+        self._largest_sent = _LEAST_SIZE_LIMIT
         try:
             if urlsplit(url).fragment or "@" in urlsplit(url).path:
                 raise ValueError
@@ -54,12 +61,16 @@ class Link:
             raise UserError(
                 f"Redis at {self._shown_url} wants another password. Put it in strategy.url, or in {PASSWORD_VARIABLE}."
             ) from None
+        except redis.ResponseError as error:
+            raise self._refusal(error) from None
         except redis.RedisError as error:
             raise UserError(f"Cannot reach Redis at {self._shown_url} ({error}). Check strategy.url.") from None
         self.subscription = self.client.pubsub(ignore_subscribe_messages=True)
 
     def scope_to(self, run_name: str) -> None:
-        self._prefix = f"gan_ddp:{hashlib.sha256(os.path.normpath(run_name).encode()).hexdigest()[:16]}"
+        """Channels, unlike keys, are shared by all databases, so the name holds that number too."""
+        identity = os.path.normpath(run_name), self.client.get_connection_kwargs().get("db", 0)
+        self._prefix = f"gan_ddp:{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
 
     def key(self, name: str) -> str:
         return f"{self._prefix}:{name}"
@@ -78,17 +89,46 @@ class Link:
         return session.decode() if session and self.listeners(f"alive:{session.decode()}") else None
 
     @contextmanager
-    def reporting_loss(self) -> Iterator[None]:
+    def reporting_faults(self) -> Iterator[None]:
         try:
             yield
+        except redis.ResponseError as error:
+            raise self._refusal(error) from None
         except redis.RedisError as error:
             raise PeerLost(
                 f"Lost Redis at {self._shown_url} ({error}). Once it is back, launch the same command again to resume."
             ) from None
 
+    @contextmanager
+    def sending(self, message: bytes, content: str) -> Iterator[None]:
+        """Redis hangs up on a value that is too large, usually before its reason can be read."""
+        try:
+            yield
+        except (redis.ConnectionError, redis.ResponseError) as error:
+            hung_up = isinstance(error, redis.ConnectionError) or "Protocol error" in str(error)
+            if hung_up and len(message) > self._largest_sent and self.client.ping():
+                raise UserError(
+                    f"Redis at {self._shown_url} does not take a value as large as {content}: "
+                    f"{len(message) / 2**20:,.1f} MB. Raise its proto-max-bulk-len and client-query-buffer-limit "
+                    "above that, or choose another strategy."
+                ) from None
+            raise
+        self._largest_sent = max(self._largest_sent, len(message))
+
     def close(self) -> None:
         self.subscription.close()
         self.client.close()
+
+    def _refusal(self, error: redis.ResponseError) -> UserError:
+        # Without the command's arguments, which may be weights or a password.
+        reason = str(error).rpartition(" caused error: ")[2].partition(", with args")[0].partition(" script: ")[0]
+        if isinstance(error, redis.OutOfMemoryError) or "maxmemory" in reason:
+            remedy = "Raise its maxmemory: it holds both nets, and a gradient from each worker."
+        elif re.search("permission|unknown command|can't run|can't access", reason, re.I):
+            remedy = f"Allow {_COMMANDS}, on keys and channels that begin with gan_ddp:."
+        else:
+            remedy = "strategy.url must name a database of a single, writable Redis."
+        return UserError(f"Redis at {self._shown_url} refused a command ({reason.rstrip('. ')}). {remedy}")
 
 
 def encode(header: dict[str, Any], **groups: dict[str, Tensor]) -> bytes:

@@ -40,6 +40,7 @@ class PrivateRedis:
         assert self._process.stdin is not None
         with self._process.stdin as settings:  # Arguments would show the password to every user.
             settings.write(f'bind 127.0.0.1\nport {port}\nrequirepass {password}\nsave ""\n'.encode())
+            settings.write(b"proto-max-bulk-len 64gb\nclient-query-buffer-limit 64gb\n")  # A net is one value.
         self._wait_until_listening(port)
 
     def stop(self) -> None:

@@ -28,15 +28,15 @@ class RedisServer(Strategy):
 
     statistic_names: ClassVar[set[str]] = {"staleness"}
 
-    def __init__(self, alone: Group, link: Link, max_staleness: int, private: PrivateRedis | None) -> None:
+    def __init__(self, alone: Group, link: Link, max_staleness: int, private: PrivateRedis | None, launch: str) -> None:
         super().__init__(alone)
         self.workers, self.counters = None, {"dropped_gradients": 0, "rejected_gradients": 0}
-        self._link, self._max_staleness, self._private = link, max_staleness, private
+        self._link, self._max_staleness, self._private, self._launch = link, max_staleness, private, launch
         self._session, self._closing = uuid.uuid4().hex, threading.Event()
         self._renewer = threading.Thread(target=self._renew_keys, name="redis-keys", daemon=True)
         self._versions = dict.fromkeys(ROLES, 0)
         self._statistics: dict[str, list[float]] = defaultdict(list)
-        self._failure: PeerLost | None = None
+        self._failure: PeerLost | UserError | None = None
 
     def check(self, run_name: str, micro_batches: int) -> None:
         self._run_name = run_name
@@ -44,7 +44,7 @@ class RedisServer(Strategy):
 
     def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, setup: StrategySetup) -> None:
         super().build_optimizers(generator, discriminator, setup)
-        with self._link.reporting_loss():
+        with self._link.reporting_faults():
             if self._link.live_session():
                 raise UserError(
                     f"This Redis already has a server for {self._run_name}. Add strategy.role=worker to join it, "
@@ -53,12 +53,14 @@ class RedisServer(Strategy):
 
     def begin_step(self, step: int, last: bool) -> int | None:
         try:
-            with self._link.reporting_loss():
+            with self._link.reporting_faults():
                 if self._renewer.ident is None:
                     self._last_ticket = step - 1
                     self._announce()
                 return step if self._serve_step(last) else None
-        except PeerLost as error:
+        except (PeerLost, UserError) as error:
+            if not any(self._versions.values()):  # There is nothing new to save.
+                raise
             self._failure = error  # Raised in `close`, after the loop has saved what there is.
             return None
 
@@ -79,6 +81,8 @@ class RedisServer(Strategy):
                 self._renewer.join(POLL_SECONDS)
             if not (failed or self._failure):
                 self._link.client.publish(self._link.key("workers"), json.dumps({"finished": True}))
+            elif self._renewer.ident is None:  # Its workers are still waiting for it to appear.
+                self._link.client.publish(self._link.key("workers"), json.dumps({"failed": self._launch}))
             if self._failure is None and self._link.live_session() == self._session:
                 self._link.client.delete(*map(self._link.key, KEYS))
             deadline = time.monotonic() + self._link.timeout
@@ -119,7 +123,8 @@ class RedisServer(Strategy):
     def _publish(self, name: str, message: bytes, version: int = 0) -> None:
         key = self._link.key(name)
         transaction = self._link.client.pipeline().hset(key, mapping={"version": version, "message": message})
-        transaction.pexpire(key, self._lifetime).execute()
+        with self._link.sending(message, f"the {name}"):
+            transaction.pexpire(key, self._lifetime).execute()
 
     def _serve_step(self, last: bool) -> bool:
         """Answer requests until a worker completes a step. False if asked to stop first."""

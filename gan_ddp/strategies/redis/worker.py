@@ -26,9 +26,9 @@ end
 
 
 class RedisWorker(Strategy):
-    def __init__(self, alone: Group, link: Link) -> None:
+    def __init__(self, alone: Group, link: Link, launch: str) -> None:
         super().__init__(alone)
-        self.keeps_records, self._link = False, link
+        self.keeps_records, self._link, self._launch = False, link, launch
         self._name = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
         self._versions = dict.fromkeys(ROLES, -1)
         self._verdicts: list[tuple[Role, str]] = []  # Of this step's gradients.
@@ -38,13 +38,14 @@ class RedisWorker(Strategy):
         # Listening before the ranks next meet, a worker cannot miss a server that has nothing left to do.
         self._run_name = run_name
         self._link.scope_to(run_name)
-        with self._link.reporting_loss():
+        with self._link.reporting_faults():
             self._link.subscribe(f"worker:{self._name}")
             self._link.subscribe("workers")
+            self._push(b"")  # Without a session this does nothing, but a Redis that forbids scripts says so now.
 
     def begin_step(self, step: int, last: bool) -> int | None:
         """The server hands out the numbers, and says when the run is over."""
-        with self._link.reporting_loss():
+        with self._link.reporting_faults():
             if not self._session:
                 self._join()
             if (reply := self._request(self._report(), buffers=self.setup.objective_buffers)) is None:
@@ -61,7 +62,7 @@ class RedisWorker(Strategy):
         self.loss_scales[role].update(finite)
         header: dict[str, Any] = {"kind": "gradient", "role": role, "version": self._versions[role]}
         header["statistics"] = {name: value.item() for name, value in statistics.items()}
-        with self._link.reporting_loss():
+        with self._link.reporting_faults():
             if reply := self._request(header, gradients=own, buffers=stored_buffers(self.nets[role])):
                 self._verdicts.append((role, reply["verdict"]))
                 self._pull(role)
@@ -106,8 +107,7 @@ class RedisWorker(Strategy):
         """Wait for the server's reply for as long as it lives. None once the run is over."""
         if self._run_is_over:
             return None
-        keys = self._link.key("server"), self._link.key("requests")
-        self._link.client.eval(_PUSH, 2, *keys, self._session, encode(header | {"worker": self._name}, **groups))
+        self._push(encode(header | {"worker": self._name}, **groups))
         while not (reply := self._listen()) and not self._run_is_over:
             if self._link.live_session() != self._session:
                 while self._listen():  # It may have said goodbye in the meantime.
@@ -116,10 +116,19 @@ class RedisWorker(Strategy):
                     raise PeerLost(f"The server of {self._run_name} is gone. Launch it again to resume the run.")
         return reply
 
+    def _push(self, request: bytes) -> None:
+        keys = self._link.key("server"), self._link.key("requests")
+        with self._link.sending(request, "a gradient"):
+            self._link.client.eval(_PUSH, 2, *keys, self._session, request)
+
     def _listen(self) -> dict[str, Any] | None:
         if (message := self._link.subscription.get_message(timeout=POLL_SECONDS)) is None:
             return None
         reply = json.loads(message["data"])
+        if "failed" in reply:
+            if reply["failed"] == self._launch:
+                raise PeerLost(f"The server of {self._run_name}, rank 0, failed to start. Its log says why.")
+            return None  # Another launch's, which may have been refused as a second server.
         self._run_is_over |= "finished" in reply
         return None if self._run_is_over else reply
 
