@@ -1,5 +1,7 @@
 """The asynchronous strategy, against a real Redis."""
 
+import contextlib
+import re
 import shutil
 import signal
 import socket
@@ -7,8 +9,10 @@ import subprocess
 
 import pytest
 import redis
-from launching import free_port, latest, metrics, saved_steps, start, wait_until
+from launching import free_port, latest, metrics, narrowed, saved_steps, start, wait_until
 from toys import sabotage
+
+from gan_ddp.strategies.redis import link
 
 PASSWORD = "s3cret-word"
 ENDLESS = "train.steps=1000000"
@@ -135,3 +139,55 @@ def test_mistakes_in_reaching_redis_are_explained(tmp_path, store):
     assert "apt install redis-server" in refusal(ranks=2, environment={"PATH": tmp_path})
     bare = ["strategy.name=redis", f"strategy.url=redis://127.0.0.1:{store.port}"]
     start(tmp_path, *bare, ranks=2, environment={"GAN_DDP_REDIS_PASSWORD": PASSWORD}).expect(0)
+
+
+def test_runs_that_differ_only_in_the_database_do_not_hear_each_other(tmp_path, store):
+    with contextlib.chdir(tmp_path):
+        (tmp_path / "other").mkdir()
+        server, worker = store.server("run", ENDLESS, SLOWLY), store.worker("run", ENDLESS, SLOWLY)
+        wait_until(lambda: metrics(tmp_path / "run"))
+    with contextlib.chdir(tmp_path / "other"):
+        store.server("run", f"strategy.url={store.url.removesuffix('0')}1", ranks=2).expect(0)
+    step = metrics(tmp_path / "run")[-1]["step"]
+    wait_until(lambda: metrics(tmp_path / "run")[-1]["step"] > step + 4 or not worker.processes[0].is_alive())
+    assert worker.processes[0].is_alive() and server.processes[0].is_alive()
+
+
+@pytest.mark.parametrize("limit", ["proto-max-bulk-len", "client-query-buffer-limit"])
+def test_a_net_that_is_too_large_for_redis_is_named(tmp_path, store, limit):
+    store.client.config_set(limit, "1mb")
+    options = ["--config=dcgan", *narrowed("dcgan"), "model.args.width=128", "eval.every=0"]
+    output = store.server(tmp_path, base=options, ranks=2).expect(2)
+    assert output.count("does not take a value as large as the generator") == 1 and limit in output
+    assert not saved_steps(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("ACL SETUSER default -eval", "'eval' command"),
+        ("ACL SETUSER default -hset", "'hset' command"),
+        ("ACL SETUSER default resetchannels", "channels"),
+        ("CONFIG SET maxmemory 1", "Raise its maxmemory"),
+    ],
+)
+def test_what_redis_refuses_is_named_before_training(tmp_path, store, command, named):
+    store.client.execute_command(*command.split())
+    (error,) = [line for line in store.server(tmp_path, ranks=2).expect(2).splitlines() if "error" in line]
+    assert "refused a command" in error and named in error and error.isprintable()
+    assert not saved_steps(tmp_path)
+
+
+def test_a_server_that_is_refused_in_mid_run_saves(tmp_path, store):
+    job = store.server(tmp_path, ENDLESS, sabotage("dawdle", 1, 10**6, ranks=[1]), ranks=2)
+    wait_until(lambda: metrics(tmp_path))
+    store.client.execute_command("ACL", "SETUSER", "default", "-hset")
+    assert "'hset' command" in job.expect(2)
+    assert saved_steps(tmp_path)
+
+
+def test_the_listed_commands_are_all_that_a_run_needs(tmp_path, store):
+    rules = [f"+{command}" for command in re.findall("[A-Z]+", link._COMMANDS)]
+    store.client.execute_command("ACL", "SETUSER", "gan", "on", ">word", "~gan_ddp:*", "&gan_ddp:*", *rules)
+    store.server(tmp_path, f"strategy.url=redis://gan:word@127.0.0.1:{store.port}/3", ranks=2).expect(0)
+    assert "DB index is out of range" in store.server(tmp_path, f"strategy.url={store.url}99").expect(2)
