@@ -79,7 +79,9 @@ def explain(error: Exception, rank: int, last_words: "LastWords | None", timeout
 def _is_loss(error: Exception) -> bool:
     if isinstance(error, UserError | TrainingError):
         return isinstance(error, PeerLost)
-    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))))
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+    )
 
 
 class LastWords:
