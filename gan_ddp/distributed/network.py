@@ -35,7 +35,7 @@ def check_interface() -> None:
     for name in filter(None, os.environ.get(_VARIABLE, "").split(",")):
         if name not in _interfaces():
             raise UserError(
-                f"{_VARIABLE} names '{name}', and no such network interface is up. {suggest(name, _interfaces())}"
+                f"{_VARIABLE} names '{name}', and no such interface has an address. {suggest(name, _interfaces())}"
             )
 
 
@@ -53,13 +53,12 @@ def connecting(rank: int) -> Iterator[None]:
 
 
 def _interfaces() -> dict[str, list[str]]:
-    """The addresses of those that are up."""
-    down = {name for name, state in psutil.net_if_stats().items() if not state.isup}
+    """Those that have addresses, with them."""
     addresses = {
         name: [each.address for each in held if each.family in (socket.AF_INET, socket.AF_INET6)]
         for name, held in psutil.net_if_addrs().items()
     }
-    return {name: held for name, held in addresses.items() if held and name not in down}
+    return {name: held for name, held in addresses.items() if held}
 
 
 def _address_towards(host: str) -> str | None:
