@@ -95,11 +95,11 @@ def test_a_users_own_group_survives_a_mistake_and_trains_as_a_launchers(tmp_path
 
 
 def as_node(argv, fault=None):
-    """A rank with a node to itself, so that it reports. `fault` names a function that runs out of memory."""
+    """A rank with a node to itself, so that it reports. `fault` names a function that crashes."""
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
 
     def fail(*_, **__):
-        raise torch.OutOfMemoryError("out of memory")
+        raise RuntimeError("CUDA error: unknown error")
 
     if fault:
         setattr(build, fault, fail)
@@ -128,7 +128,7 @@ def test_a_crash_has_one_traceback_and_the_other_ranks_name_it(tmp_path, strateg
     argv = ["train", *TOY, f"strategy.name={strategy}", f"run.dir={tmp_path}"]
     job = Job(as_node, ranks=3, rank_args=[(argv,), (argv, fault), (argv,)])
     assert job.wait() == [1, 1, 1]
-    assert job.output.count(f"error: Rank 1 on {HOST} failed: OutOfMemoryError: out of memory\n") == 2, job.output
+    assert job.output.count(f"error: Rank 1 on {HOST} failed: RuntimeError: CUDA error: unknown error\n") == 2
     assert job.output.count("Traceback") == job.output.count("This happened on rank 1") == 1
 
 
