@@ -1,6 +1,7 @@
 """torch's two interfaces to TF32, set in any mixture."""
 
 import random
+from contextlib import nullcontext
 from itertools import product
 
 import torch
@@ -8,7 +9,10 @@ from launching import TOY, Job
 from torch import nn
 
 from gan_ddp.cli.main import main
+from gan_ddp.config.schema import TrainConfig
+from gan_ddp.distributed.group import Group
 from gan_ddp.tf32 import tf32
+from gan_ddp.training.machine import tuned
 
 backends = torch.backends
 CUDA = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
@@ -51,6 +55,19 @@ def switch_after_random_settings():
 
 def test_both_interfaces_agree_inside_and_are_as_they_were_afterwards():
     Job(switch_after_random_settings).expect(0)
+
+
+def tune_for_a_gpu():
+    backends.fp32_precision = "tf32"
+    torch.random.fork_rng = lambda devices: nullcontext()
+    before = readings()
+    with tuned(TrainConfig(tf32=False), Group(device=torch.device("cuda"))):
+        assert readings()[:3] == [False, False, "highest"] and backends.cudnn.benchmark
+    assert readings() == before and not backends.cudnn.benchmark
+
+
+def test_on_a_gpu_the_configuration_decides_for_the_length_of_the_run():
+    Job(tune_for_a_gpu).expect(0)
 
 
 class ExactFeatures(nn.Flatten):

@@ -15,6 +15,7 @@ from gan_ddp.errors import LocalError, LocalMistake, PeerLost, TrainingError, Us
 # How long a failing rank waits for the others to hear it.
 _PATIENCE = timedelta(seconds=10)
 _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by|Timed out waiting|NCCL.*(timeout|remote)", re.I)
+_AGREED = "_failures_by_rank"  # On an error that all ranks already know of.
 _NEVER_SENT = 2**30  # A tag.
 
 
@@ -28,7 +29,12 @@ class Failure:
     host: str = field(default_factory=socket.gethostname)
 
     @classmethod
-    def of(cls, error: Exception, rank: int) -> "Failure":
+    def of(cls, error: Exception | None, rank: int) -> "Failure | None":
+        """None also for an error that only passes on another rank's."""
+        if error is None:
+            return None
+        if (agreed := getattr(error, _AGREED, None)) is not None:
+            return next((each for each in agreed if each and each.rank == rank), None)
         cause = str(error) if isinstance(error, UserError | TrainingError) else f"{type(error).__name__}: {error}"
         return cls(rank, cause, isinstance(error, UserError))
 
@@ -42,20 +48,20 @@ Failures = Sequence[Failure | None]  # By rank.
 
 def raise_agreed(error: Exception | None, failures: Failures) -> None:
     """If any rank has failed, raise this one's error or else the first. Every rank holds the same `failures`."""
-    if first := next(filter(None, failures), None):
-        error = error or (UserError(first.cause) if first.is_mistake else first.as_error())
-        error.__dict__["_failures"] = failures  # So that it is not passed round again.
+    if error is None and (first := next(filter(None, failures), None)):
+        error = UserError(first.cause) if first.is_mistake else first.as_error()
+    if error is not None:
+        vars(error)[_AGREED] = failures
         raise error
 
 
 def explain(error: Exception, rank: int, last_words: "LastWords | None", timeout: timedelta) -> Exception:
     """What a rank should raise as it leaves the others: the cause, and whose it is."""
-    if (failures := error.__dict__.pop("_failures", None)) is not None:
-        own = next((each for each in failures if each and each.rank == rank), None)
-    else:
-        own = None if _is_loss(error) else Failure.of(error, rank)
-        is_frozen = own is None and "Timed out waiting" in str(error)  # Then nobody would answer.
-        failures = last_words.exchange(own) if last_words and not is_frozen else None
+    own = None if _is_loss(error) and not hasattr(error, _AGREED) else Failure.of(error, rank)
+    failures = vars(error).pop(_AGREED, None)
+    is_frozen = own is None and "Timed out waiting" in str(error)  # Then nobody would answer.
+    if failures is None and last_words and not is_frozen:
+        failures = last_words.exchange(own)
 
     if own is None:
         if first := next(filter(None, failures or ()), None):

@@ -105,7 +105,7 @@ class Group:
                 result = work()
             except Exception as error:
                 failure = error
-        raise_agreed(failure, self.gather(None if failure is None else Failure.of(failure, dist.get_rank())))
+        raise_agreed(failure, self.gather(Failure.of(failure, dist.get_rank())))
         return result
 
     def on_leader(self, work: Callable[[], T]) -> T:

@@ -51,8 +51,8 @@ def join_world(device: str = "auto", timeout_seconds: float = 300, share_gpus: b
             members = _introduce(meeting, partial(visible_gpus, device))
             try:
                 chosen = _take_device([member.gpus for member in members], rank, share_gpus, cleanup)
-            except UserError as refusal:  # Every rank has reached it from the same facts.
-                raise_agreed(refusal, [Failure.of(refusal, rank)] * size)
+            except UserError as refusal:  # Every rank reaches it from the same facts.
+                raise_agreed(refusal, [Failure.of(refusal, other) for other in range(size)])
             with connecting(rank):
                 if not dist.is_initialized():
                     _start_default_group(meeting, chosen, max(timeout, _LEAST_JOIN_TIMEOUT))
@@ -103,7 +103,7 @@ def _introduce(meeting: Meeting, find_gpus: Callable[[], Gpus]) -> list[_Member]
         check_interface()
     except Exception as caught:
         error = caught
-    members = meeting.gather("member", _Member(socket.gethostname(), gpus, error and Failure.of(error, meeting.rank)))
+    members = meeting.gather("member", _Member(socket.gethostname(), gpus, Failure.of(error, meeting.rank)))
     raise_agreed(error, [member.failure for member in members])
     choose_interface(meeting)
     return members

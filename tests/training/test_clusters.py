@@ -132,6 +132,25 @@ def test_a_crash_has_one_traceback_and_the_other_ranks_name_it(tmp_path, strateg
     assert job.output.count("Traceback") == job.output.count("This happened on rank 1") == 1
 
 
+def agree_twice():
+    """As when a failed evaluation is raised again, once the run is saved."""
+
+    def fail_with(error):
+        if error:
+            raise error
+
+    expected = ["^Rank 1 on [^:]* failed: OSError: gone$", "^gone"][os.environ["RANK"] == "1"]
+    with pytest.raises(Exception, match=expected), join_world("cpu") as ranks:
+        try:
+            ranks.together(partial(fail_with, OSError("gone") if ranks.rank == 1 else None))
+        except Exception as error:
+            ranks.together(partial(fail_with, error))
+
+
+def test_an_error_that_is_passed_round_twice_still_names_only_its_own_rank():
+    Job(agree_twice, ranks=3).expect(0)
+
+
 def fail_while_the_other_works():
     failures._PATIENCE /= 5
     with pytest.raises(gan_ddp.UserError, match=r"no such loss$"), join_world("cpu") as ranks:
