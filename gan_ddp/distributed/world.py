@@ -61,7 +61,9 @@ def join_world(device: str = "auto", timeout_seconds: float = 300, share_gpus: b
                 if size > 1:
                     last_words = LastWords(timeout)
                     last_words.watch(*channels)
-            yield Group(rank, size, *_place_on_node(members, rank), chosen, timeout, *channels, last_words)
+                world = Group(rank, size, *_place_on_node(members, rank), chosen, timeout, *channels, last_words)
+                world.barrier()  # Rank 0 may hold the store, which the others need until they are connected.
+            yield world
         except Exception as error:
             if size == 1 or (explained := explain(error, rank, last_words, timeout)) is error:
                 raise
