@@ -225,24 +225,25 @@ def connect_in_every_way(namespace):
     with Path("/run/netns", namespace).open() as handle:
         assert ctypes.CDLL(None).setns(handle.fileno(), 0) == 0
     rank = int(os.environ["RANK"])
-    world._LEAST_JOIN_TIMEOUT /= 30
-    os.environ["MASTER_ADDR"] = ["127.0.0.1", "10.213.0.1"][rank]  # As /etc/hosts often has it.
+    os.environ["MASTER_ADDR"] = "10.213.0.1"
 
-    def interface(**variables):
+    def interface(seconds=60, **variables):
         os.environ["MASTER_PORT"] = str(int(os.environ["MASTER_PORT"]) + 1)
         with mock.patch.dict(os.environ, variables):
             try:
-                with join_world("cpu", 4) as ranks:
+                with join_world("cpu", seconds) as ranks:
                     assert ranks.gather(rank) == [0, 1]
                     return os.environ["GLOO_SOCKET_IFNAME"]
             except (gan_ddp.UserError, gan_ddp.TrainingError) as error:
                 return str(error)
 
     assert interface() == interface(NCCL_SOCKET_IFNAME="^docker") == "slow"
+    assert interface(MASTER_ADDR=["127.0.0.1", "10.213.0.1"][rank]) == "slow"  # As /etc/hosts often has it.
     assert interface(NCCL_SOCKET_IFNAME="fa") == "fast"
     assert interface(NCCL_SOCKET_IFNAME="island", GLOO_SOCKET_IFNAME="fast") == "fast"
     assert "failed: GLOO_SOCKET_IFNAME names 'fsat'" in interface(GLOO_SOCKET_IFNAME=["fast", "fsat"][rank])
-    refusal = interface(NCCL_SOCKET_IFNAME="island")
+    world._LEAST_JOIN_TIMEOUT *= 0
+    refusal = interface(5, NCCL_SOCKET_IFNAME="island")
     assert "through island" in refusal and "set GLOO_SOCKET_IFNAME" in refusal, refusal
 
 
