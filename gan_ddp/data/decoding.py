@@ -136,7 +136,8 @@ def _resize(image: Image.Image, target: ImageFormat, resample: int = Image.Resam
         across = min(width, max(1, round(height * columns / rows)))
         down = min(height, max(1, round(width * rows / columns)))
         left, top = (width - across) // 2, (height - down) // 2
-        image, size = image.crop((left, top, left + across, top + down)), (columns, rows)
+        size, is_whole = (columns, rows), (across, down) == image.size
+        image = image if is_whole else image.crop((left, top, left + across, top + down))  # Any crop is a copy.
     else:
         scale = min(columns / width, rows / height)
         size = max(1, round(width * scale)), max(1, round(height * scale))

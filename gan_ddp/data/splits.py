@@ -1,6 +1,7 @@
 """Which images are in the train, val and test splits, as far as names say."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -27,13 +28,14 @@ def split_in(name: str) -> tuple[str | None, str]:
 
 
 def usual_spelling(split: str) -> str:
-    return SPLIT_OF.get(split.strip().lower(), split.strip().lower())
+    word = unicodedata.normalize("NFKC", split).lower().strip()
+    return SPLIT_OF.get(word.rstrip(".,;"), word)
 
 
 def splits_in_column(cells: Sequence[object]) -> list[str | None]:
-    """A column called `set` may hold anything, so it counts only if it names a split and varies."""
+    """A column called `set` may hold anything, so it counts only if it says train or test, and varies."""
     found = [usual_spelling(cell) or None if isinstance(cell, str) else None for cell in cells]
-    return found if len(distinct := set(found)) > 1 and distinct & SPELLINGS.keys() else [None] * len(cells)
+    return found if len(distinct := set(found)) > 1 and distinct & {"train", "test"} else [None] * len(cells)
 
 
 def splits_by_path(paths: Sequence[str]) -> list[str | None]:

@@ -16,8 +16,9 @@ from torch.utils.data import IterableDataset
 
 from gan_ddp import console
 from gan_ddp.config.registry import Registry, is_import_path
-from gan_ddp.config.schema import DataConfig, sides, simplest
+from gan_ddp.config.schema import DataConfig, ValueRange, sides, simplest
 from gan_ddp.data.decoding import ImageFormat, decode
+from gan_ddp.data.depth.own_items import ItemScale
 from gan_ddp.data.training_set import Indices, Samples, TrainingSet
 from gan_ddp.errors import UserError
 
@@ -61,6 +62,13 @@ class UserData(TrainingSet):
             self._pairs = pairs and _split_pair(item) is not None
             if not pairs and _split_pair(item) is not None:
                 console.warn(f"'{self.name}' yields pairs, and this task uses one of each. task.name chooses another.")
+            self._scales: list[ItemScale] = []
+            if config.reading != 1:
+                self._scales = [
+                    self._find_scale(item, 0, config.value_range),
+                    self._find_scale(item, 2, config.input_value_range),
+                ]
+                self.value_ranges, self.input_value_ranges = (scale.ranges for scale in self._scales)
             first, label, given = self._split(item)
             self._convert = _Converter(first, config, self.name)
             self.item_shape, self.is_images = self._convert.shape, self._convert.format is not None
@@ -107,7 +115,15 @@ class UserData(TrainingSet):
         ]
 
     def _split(self, item: Any) -> tuple[Any, int | None, Any]:
-        return (self._pairs and _split_pair(item)) or (*split_item(item), None)
+        target, label, given = (self._pairs and _split_pair(item)) or (*split_item(item), None)
+        return (self._scales[0](target), label, self._scales[1](given)) if self._scales else (target, label, given)
+
+    def _find_scale(self, first: Any, place: int, given: ValueRange | None) -> ItemScale:
+        examples = ((index, self._split(self._dataset[index])[place]) for index in self._spread().tolist())
+        return ItemScale(given, value := self._split(first)[place], _is_float(value), examples)
+
+    def _spread(self) -> np.ndarray:
+        return np.linspace(0, len(self) - 1, min(len(self), _FINGERPRINTED_ITEMS)).astype(np.int64)
 
     def _check(self, index: int, item: Tensor, shape: tuple[int, ...], label: int | None) -> None:
         if item.shape != shape:
@@ -133,10 +149,9 @@ class UserData(TrainingSet):
 
     def _sample_fingerprint(self) -> str:
         """Reading everything could take hours, so evenly spread items stand for the rest."""
-        spread = np.linspace(0, len(self) - 1, min(len(self), _FINGERPRINTED_ITEMS)).astype(np.int64)
         declared = declared_class_names(self._dataset), declared_labels(self._dataset)
         digest = hashlib.sha256(repr((len(self), self.item_shape, declared)).encode())
-        for index in spread:
+        for index in self._spread():
             item, label, given = self.samples([index])
             # Half precision hides the last bits, in which the arithmetic of two CPUs may differ.
             digest.update(item.half().numpy().tobytes() + label.numpy().tobytes())

@@ -22,6 +22,8 @@ _FIXED = (
     *(f"data.{key}" for key in ("side_by_side", "input_channels", "label_maps", "jitter", "held_out")),
     *(f"optim.*.{key}" for key in ("name", "amsgrad", "centered", "momentum")),
 )
+# These matter only if they change the images, which the fingerprint tells.
+_READING = ("data.source", "data.inputs", "data.args.*", "data.reading", "data.*value_range*")
 
 
 def check_changes(checkpoint: dict[str, Any], header: dict[str, Any], folder: Path, data: TrainingSet) -> list[str]:
@@ -42,7 +44,8 @@ def check_changes(checkpoint: dict[str, Any], header: dict[str, Any], folder: Pa
             spoiling.append(f"the {part} was {f'passed to gan_ddp.train as a {was}' if was else 'configured'}")
     same_preparation = not changes.keys() & {"data.resolution", "data.channels", "data.fit"}
     if same_preparation and checkpoint["data"]["fingerprint"] != header["data"]["fingerprint"]:
-        what = changes.get("data.source", f"data.source: the contents of {now['data.source']} have changed")
+        keys = [change for key, change in changes.items() if any(fnmatchcase(key, each) for each in _READING)]
+        what = ", ".join(keys) or f"data.source: the contents of {now['data.source']} have changed"
         files = changed_files(folder, checkpoint["data"]["fingerprint"], data)
         spoiling.append(f"{what} ({'; '.join(files)})" if files else what)
     if spoiling:

@@ -15,7 +15,9 @@ from PIL import Image
 
 from gan_ddp import UserError, load_dataset
 from gan_ddp.cli import prepare
-from gan_ddp.data import read_image
+from gan_ddp.data import open_data, open_pairs, read_image
+from gan_ddp.data.loading import data_config
+from gan_ddp.distributed.group import Group
 
 RAMP = np.tile(np.linspace(0, 1, 16), (16, 1))
 COLOURS = np.dstack([RAMP, RAMP.T, 1 - RAMP])
@@ -124,6 +126,8 @@ def test_bytes_keep_their_values_and_a_dark_set_is_named(tmp_path, capsys):
     capsys.readouterr()
     assert_shows(shown(save(tmp_path / "photos", [binary, photo], "png")), [binary / 255, RAMP])
     assert not capsys.readouterr().err
+    assert_shows(shown(tmp_path / "photos", value_range=[0, 4095]), [binary / 255, RAMP])
+    assert "data.value_range is not used" in capsys.readouterr().err
 
 
 def test_hot_pixels_and_missing_data_do_not_set_the_scale(tmp_path):
@@ -188,6 +192,17 @@ def test_each_side_of_pairs_has_a_scale_that_its_val_folder_shares(tmp_path, cac
     other = load_dataset(tmp_path / "train/scans", 16, input_value_range=[0, 5], **options)
     assert_shows(other[0], [mask / 5, RAMP])
     assert other.fingerprint != data.fingerprint
+
+
+def test_an_own_data_set_has_one_scale_too():
+    images = [Image.fromarray(np.uint16(RAMP * top)) for top in (1023, 4095)]
+    data = open_data(data_config(resolution=16), Group(), images)
+    assert_shows(data.fetch([0, 1])[0], [RAMP / 4, RAMP])
+    assert open_data(data_config(resolution=16, reading=1), Group(), images).fetch([1])[0].max() == 16
+    pairs = open_pairs(data_config(resolution=16, held_out=0.0, input_value_range=[0, 2046]), Group(), [images] * 2)
+    assert_shows(pairs[0], [RAMP / 2, RAMP])
+    floats = open_data(data_config(value_range=[0, 1]), Group(), [torch.tensor([0, 0.25, 1])])
+    assert floats[0][0].tolist() == [-1, -0.5, 1] and floats.value_ranges == {"float": (0, 1)}
 
 
 def test_a_packed_12_bit_file_keeps_its_scale_beside_16_bit_ones(tmp_path):

@@ -1,3 +1,4 @@
+import json
 import unicodedata
 
 import pytest
@@ -85,7 +86,7 @@ def test_numbers_are_class_indices_however_they_are_spelt(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "labels", [["007", "07", "7"], ["x²", "x2", "x₂"], ["1", "①", "\uff11"], ["-01", "-1", "01.0"], ["Ⅳ", "IV", "ﬁ"]]
+    "labels", [["007", "07", "7"], ["x²", "x2", "x₂"], ["1", "①", "¹"], ["-01", "-1", "01.0"], ["Ⅳ", "IV", "ﬁ"]]
 )
 @pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
 def test_labels_that_are_written_apart_stay_apart(tmp_path, labels, name, capsys):
@@ -95,6 +96,12 @@ def test_labels_that_are_written_apart_stay_apart(tmp_path, labels, name, capsys
     data = load_dataset(write_files(tmp_path, IMAGES | {name: text}), 4)
     assert named(data) == dict(zip(EXPECTED, labels, strict=True)) and len(data.class_names) == 3
     assert "look alike" in capsys.readouterr().err
+
+
+def test_full_width_and_invisible_characters_do_not_make_a_class():
+    labels = ["\uff43\uff41\uff54", "cat\0", "\u200bcat", "\uff17", "\ud800"]
+    text = "".join(json.dumps({"file_name": "a.png", "label": label}) for label in labels)
+    assert [row.label for row in read_table("metadata.jsonl", text.encode(), None)] == ["cat"] * 3 + [7, "\\ud800"]
 
 
 def test_two_spellings_of_one_number_are_named(tmp_path, capsys):

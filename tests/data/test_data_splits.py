@@ -96,7 +96,7 @@ def test_a_row_for_another_split_labels_nothing_in_this_one(tmp_path, capsys):
 
 
 def test_a_column_may_name_the_splits(tmp_path):
-    columns = {"label": ["cat", "eel", "dog"], "split": ["train", "Test", "train"]}
+    columns = {"label": ["cat", "eel", "dog"], "split": ["train", "Test", "train. "]}
     table = parquet(file_name=["a.png", "b.png", "c.png"], **columns)
     write_files(tmp_path / "files", {"a.png": 110, "b.png": 130, "c.png": 120, "metadata.parquet": table})
     write_files(tmp_path / "rows", {"data.parquet": parquet(image=[110, 130, 120], **columns)})
@@ -130,6 +130,11 @@ def test_numbered_folders_beside_a_table_without_classes_are_not_classes(tmp_pat
 def test_the_archives_in_a_folder_are_read(tmp_path, files, monkeypatch):
     monkeypatch.setattr(shards, "_MOST_OPEN", 1)
     assert named(load(write_files(tmp_path, files | {"preview.png": 200}))) == PETS
+
+
+def test_a_stray_cls_file_is_no_label(tmp_path):
+    files = {"cat/a.png": 110, "dog/a.png": 120, "dog/b.png": 120, "dog/b.cls": "\\ProvidesClass{b}"}
+    assert named(load(write_files(tmp_path, files))) == PETS
 
 
 def test_files_that_are_passed_over_are_named(tmp_path, capsys):

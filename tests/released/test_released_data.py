@@ -55,3 +55,5 @@ def test_its_run_goes_on_with_the_merged_splits_by_the_same_command():
     expected = torch.load("weights-at-step-5.pt")
     assert_same_weights(latest(Path("run")), expected, 1e-5, nets=expected)
     assert gan_ddp.load_config("run/config.yaml").data.reading == 1
+    with pytest.raises(gan_ddp.UserError, match=r"data\.reading: 1 -> 2.*test/dog/a\.png"):
+        gan_ddp.train(gan_ddp.load_config("dcgan", [*COMMAND, "data.reading=2"]))

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import starmap
@@ -119,7 +119,7 @@ def warn_of_skipped(skipped: Sequence[str], rest: str = "") -> None:
         console.warn(f"Skipped {len(skipped):,} unusable image(s):{list_some(skipped, 20)}{rest}")
 
 
-def state_scale(ranges: Mapping[str, tuple[float, float]], key: str = "data.value_range") -> None:
+def state_scale(ranges: Ranges, key: str = "data.value_range") -> None:
     if ranges:
         console.say(f"Scale    {stated(ranges, key)}")
 

@@ -22,7 +22,7 @@ def open_deep(raw: RawImage) -> RawImage | DeepImage:
     if isinstance(raw, np.ndarray):
         return raw if raw.dtype == np.uint8 else DeepImage.of_array(raw, {})
     if isinstance(raw, Image.Image):
-        return as_deep(raw) if raw.mode == "F" or raw.mode.startswith("I") else raw
+        return as_deep(raw) if is_deep(raw) else raw
     if raw.startswith(_TIFF):
         from gan_ddp.data.depth.tiff import open_tiff
 
@@ -33,10 +33,14 @@ def open_deep(raw: RawImage) -> RawImage | DeepImage:
     return raw if raw.startswith(b"\xff\xd8") else open_deep(open_upright(raw, None))
 
 
+def is_deep(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
 def as_deep(raw: RawImage) -> DeepImage:
     image = as_image(raw)
     info = {"icc_profile": image.info.get("icc_profile")}  # It is upright already.
-    if image.mode != "F" and not image.mode.startswith("I"):
+    if not is_deep(image):
         mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
         return DeepImage.of_array(np.asarray(image if image.mode == mode else image.convert(mode)), info)
     samples = np.asarray(image).astype(np.uint16) if image.format == "PPM" and image.mode == "I" else np.asarray(image)

@@ -12,7 +12,7 @@ from gan_ddp.data.depth.opening import as_deep, open_deep
 from gan_ddp.data.depth.samples import REMARK, DeepImage, Extent, Range
 from gan_ddp.errors import UserError
 
-Ranges = dict[str, Range]  # By the kind of sample, such as uint16.
+Ranges = Mapping[str, Range]  # By the kind of sample, such as uint16.
 
 _BYTES = "uint8"
 _FOURTEEN_BITS = (0, 16383)
@@ -23,8 +23,8 @@ _FAINT = 1 / 6  # Values that fill less of a range are hard to see on it.
 class Scale:
     """`measure` each image, `settle`, and then call it on those that had to wait. Threads may measure together."""
 
-    def __init__(self, given: ValueRange | None = None) -> None:
-        self.ranges: Ranges = {}
+    def __init__(self, given: ValueRange | Ranges | None = None) -> None:
+        self.ranges: dict[str, Range] = {}
         self._given = given
         self._extents: dict[str, list[tuple[str, Extent]]] = defaultdict(list)
         self._remarks: dict[str, list[str]] = defaultdict(list)
@@ -55,6 +55,8 @@ class Scale:
             if kind != _BYTES or ends != (0, 255):
                 self.ranges[kind] = float(ends[0]), float(ends[1])
             notes += _misfits(measured, *ends)
+        if isinstance(self._given, tuple) and not self._extents:
+            notes.append("data.value_range is not used: these images have 8 bits, and it reaches beyond 0..255.")
         self._extents.clear()
         return notes
 
@@ -83,7 +85,7 @@ def as_ranges(stored: Mapping[str, Sequence[float]]) -> Ranges:
     return {kind: (black, white) for kind, (black, white) in stored.items()}
 
 
-def stated(ranges: Mapping[str, Range], key: str = "data.value_range") -> str:
+def stated(ranges: Ranges, key: str = "data.value_range") -> str:
     each = (
         f"{black:.6g} is black and {white:.6g} is white in {kind} samples" for kind, (black, white) in ranges.items()
     )

@@ -16,8 +16,11 @@ from gan_ddp.data.depth.samples import REMARK, DeepImage
 from gan_ddp.data.limits import UnusableImage, check_image
 
 # Colours that no scale of ours applies to, by Pillow's mode.
-_ENCODED = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
-_COLOUR_SAMPLES = {PHOTOMETRIC.RGB: 3, **{key: Image.getmodebands(mode) for key, mode in _ENCODED.items()}}
+_ENCODED: dict[int, str] = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
+_COLOUR_SAMPLES: dict[int, int] = {
+    PHOTOMETRIC.RGB: 3,
+    **{key: Image.getmodebands(mode) for key, mode in _ENCODED.items()},
+}
 _ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _MOST_BANDS = 32
 
@@ -101,7 +104,7 @@ def _sample_bytes(page: tifffile.TiffPage) -> int:
 def _from_bands(bands: np.ndarray, page: tifffile.TiffPage) -> Image.Image | DeepImage:
     count, exif = bands.shape[2], Image.Exif()
     exif[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
-    info = {"icc_profile": page.iccprofile, "exif": exif.tobytes()}
+    info: dict[Any, Any] = {"icc_profile": page.iccprofile, "exif": exif.tobytes()}
     if (image := _encoded_colours(bands, page)) is not None:
         image.info = info
         return ImageOps.exif_transpose(image)

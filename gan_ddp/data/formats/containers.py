@@ -183,7 +183,7 @@ class Archive(Container):
             if self._opened_by != os.getpid():  # A forked worker would share the parent's place in the file.
                 self._archive, self._opened_by = self._open(), os.getpid()
             if isinstance(member, zipfile.ZipInfo):  # Without a size, it would unpack more than it has declared.
-                return self._archive.open(member).read(member.file_size + 1)  # type: ignore[union-attr, arg-type]
+                return self._archive.open(member).read(member.file_size + 1)  # type: ignore[call-overload]
             try:
                 return self._archive.extractfile(member).read()  # type: ignore[union-attr]
             except KeyError:

@@ -105,9 +105,9 @@ class LabelFiles:
     def _class_files(self, used: list[str]) -> dict[str, Label]:
         names = [] if self._reading.is_first else list(filter(is_class_file, self._container.names))
         image_of = {f"{posixpath.splitext(image)[0]}.cls": image for image in (used if names else [])}
-        return {
-            image_of[name]: class_of(self._read(name).decode(errors="replace")) for name in names if name in image_of
-        }
+        if 2 * len(names := [name for name in names if name in image_of]) < len(used):  # LaTeX has such files too.
+            return {}
+        return {image_of[name]: class_of(self._read(name).decode(errors="replace")) for name in names}
 
     def _find(self, table: str, row: Row) -> str | None:
         return self._finder.find(posixpath.dirname(table), row.file_name)

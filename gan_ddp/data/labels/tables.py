@@ -13,14 +13,13 @@ import chardet
 
 from gan_ddp.data.decoding import IMAGE_SUFFIXES
 from gan_ddp.data.formats.parquet_files import open_parquet, read_columns
-from gan_ddp.data.labels.values import Label, NotAClass, class_of, merged_spellings
+from gan_ddp.data.labels.values import INVISIBLE, Label, NotAClass, class_of, merged_spellings
 from gan_ddp.data.source import CURRENT, Reading
 from gan_ddp.data.splits import SPLIT_COLUMNS, splits_in_column
 from gan_ddp.errors import UserError, first_line, suggest
 
 _FILE_COLUMNS = ("filename", "file", "path", "filepath", "image", "imagepath", "imagefilename")
 _LABEL_COLUMNS = ("label", "labels", "class", "classname", "category")
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a\0"))
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # Excel's plain "CSV" on Windows. A few labels are little evidence, and most further pages make Western files misread.
 # The ISO pages do the opposite: without them, chardet takes some files with one accented name for another script.
@@ -116,7 +115,7 @@ def _decode_text(name: str, content: bytes, encoding: str | None, code_pages: tu
         raise table_error(f"Cannot read '{name}' as {encoding} text. Save it as UTF-8") from None
     except LookupError:
         raise UserError(f"Unknown data.args.encoding '{encoding}'. Give one such as cp1251, gbk or utf-8.") from None
-    return text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n"), encoding
+    return text.translate(INVISIBLE).replace("\r\n", "\n").replace("\r", "\n"), encoding
 
 
 def _key(column: str) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 
 Label = int | str | None  # A class's index, its name, or a blank.
 
+INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a\0"))
+_OTHER_WIDTH = re.compile("[\uff01-\uffee]+")  # As East Asian keyboards type the same characters.
 _BLANKS = ("", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#value!")
 # "1.000" stays a name: it is one in some countries, and a thousand in others.
 _NUMBER = re.compile(r"(?!.*[.,]000$)[+-]?[0-9]{1,18}([.,][0-9]+)?([eE][+-][0-9]{1,2})?")
@@ -27,13 +29,20 @@ def class_of(value: Any, folds: bool = False) -> Label:
         return value.index(1)
     if isinstance(value, list | dict) or (isinstance(value, float) and value % 1 > 0):
         raise NotAClass
-    text = "" if value is None else " ".join(unicodedata.normalize("NFKC" if folds else "NFC", str(value)).split())
+    text = "" if value is None else str(value)
+    text = " ".join((unicodedata.normalize("NFKC", text) if folds else _as_it_looks(text)).split())
     if text.lower() in _BLANKS:
         return None
     is_number = _NUMBER.fullmatch(text) and (folds or not _PADDED.match(text))
     if is_number and (number := Decimal(text.replace(",", "."))) == number.to_integral_value():
         return int(number)
     return text
+
+
+def _as_it_looks(text: str) -> str:
+    """JSON's escapes can hold what a file cannot: NULs, and halves of characters."""
+    text = _OTHER_WIDTH.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text.translate(INVISIBLE))
+    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
 
 
 def merged_spellings(cells: Sequence[Any], labels: Sequence[Label]) -> list[str]:

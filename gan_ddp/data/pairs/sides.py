@@ -69,7 +69,7 @@ def open_side(config: DataConfig, framing: Framing, pattern: str = "") -> Side:
     side = sort_into_splits(config.source, frames)
     for split in _HELD_OUT_SPLITS:
         if len(side) == 1 and (path := split_beside(config.source, split)):
-            alike = config.model_copy(update={"value_range": frames.value_ranges or None})
+            alike = config.model_copy(update={"value_range": dict(frames.value_ranges) or None})
             beside = open_files(str(path), alike, frames.framing)
             side[split] = _select(str(path), beside, dict(enumerate(beside.names)))
     return side

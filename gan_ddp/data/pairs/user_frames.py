@@ -36,7 +36,7 @@ class UserFrames:
     def __init__(self, items: UserItems, framing: Framing, of_inputs: bool = False) -> None:
         self._items, self._column = items, int(of_inputs)
         self.names = [f"item {row}" for row in range(len(items.data))]
-        self.value_ranges: dict[str, tuple[float, float]] = {}
+        self.value_ranges = items.data.input_value_ranges if of_inputs else items.data.value_ranges
         self.faults: dict[int, str] = {}
         first = self._value(0, 0)
         self.floats = first if isinstance(first, np.ndarray) and first.dtype.kind == "f" else None
