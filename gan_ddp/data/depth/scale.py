@@ -55,7 +55,7 @@ class Scale:
             if kind != _BYTES or ends != (0, 255):
                 self.ranges[kind] = float(ends[0]), float(ends[1])
             notes += _misfits(measured, *ends)
-        if isinstance(self._given, tuple) and not self._extents:
+        if isinstance(self._given, tuple) and not self.ranges and not self._range(_BYTES):
             notes.append("data.value_range is not used: these images have 8 bits, and it reaches beyond 0..255.")
         self._extents.clear()
         return notes
