@@ -1,9 +1,14 @@
 """Every recipe, narrowed."""
 
+import numpy as np
 import pytest
-from launching import assert_identical, kill_and_resume, metrics, narrowed, start, train
+from launching import assert_identical, kill_and_resume, latest, metrics, narrowed, start, train
+from PIL import Image
 
+from gan_ddp.cli.main import main
 from gan_ddp.config.loading import list_recipes
+from gan_ddp.evaluation import sampling
+from gan_ddp.training import previews
 
 SHORT = ["train.steps=4", "train.device=cpu", "train.threads=1", "eval.every=0"]
 # These two are dcgan and stylegan3_r, with other numbers.
@@ -25,3 +30,24 @@ def test_on_two_ranks_with_accumulation_a_killed_replayed_run_ends_as_an_unbroke
     assert_identical(kill_and_resume(tmp_path / "broken", *options, "train.replay=true", ranks=2, recipe=recipe), whole)
     assert whole["step"] == 4
     assert metrics(tmp_path / "whole")[-1]["skipped_updates"] == 0
+
+
+@pytest.mark.parametrize("recipe", list_recipes())
+def test_it_trains_and_samples_at_48_by_80(tmp_path, monkeypatch, recipe):
+    monkeypatch.setattr(previews, "_GRID_SIDE", 1)  # Or these two would cost more than the training.
+    monkeypatch.setattr(sampling, "_CALIBRATION_SAMPLES", 2)
+    photos, run, out = (tmp_path / name for name in ("photos", "run", "out"))
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(4, 48, 80, 3), dtype=np.uint8)):
+        (photos / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(photos / "ab"[number % 2] / f"{number}.png")
+    options = [each.replace("builtin:fashion", str(photos)) for each in narrowed(recipe)]
+    options += [*SHORT, "train={steps: 2, batch_size: 2, precision: fp32}", f"data.source={photos}", f"run.dir={run}"]
+    assert main(["train", "--config", recipe, *options, "data.resolution=[48,80]"]) == 0
+    assert metrics(run)[-1]["skipped_updates"] == 0
+    assert latest(run)["data"]["item_shape"] == [3, 48, 80]
+
+    task = latest(run)["config"]["task"]
+    use = ["sample", run, "--seeds", 0] if task["name"] == "generate" else ["apply", run, photos / "a/0.png"]
+    assert main([*map(str, use), "--out", str(out)]) == 0
+    (picture,) = (np.asarray(Image.open(path)) for path in out.glob("*.png"))
+    assert picture.shape == (48 * task.get("scale", 1), 80 * task.get("scale", 1), 3)
