@@ -25,6 +25,7 @@ from gan_ddp.tf32 import tf32
 _DISTANCES = ("frechet_distance", "kid", "sliced_wasserstein")
 _SHARES = ("precision", "recall", "density", "coverage")
 _FEWEST_TRUSTED_SAMPLES = 500
+_LEAST_SPREAD = 0.2
 
 
 def higher_is_better(name: str, task: Task | None = None) -> bool:
@@ -125,6 +126,11 @@ class Evaluator:
         fake = fake.repeat(2, 1) if len(fake) == 1 else fake
         real, fake = real.to(self._group.device), fake.to(self._group.device)
         scores = neighbour_metrics(real, fake, self._group, self._stop)
+        if scores["precision"] > 0.5 and _spread(fake) < _LEAST_SPREAD * _spread(real):
+            self._warn_once(
+                "The generated samples hardly vary, so their high precision and density say only that one spot is "
+                "near the data. Go by recall, coverage and the distances."
+            )
         scores |= self._group.on_leader(lambda: self._distances(real, fake))
         return {name: scores[name] for name in self.metric_names}
 
@@ -224,6 +230,10 @@ class Evaluator:
 
 def _is_finite(features: Tensor) -> bool:
     return all(block.isfinite().all() for block in features.split(4096))
+
+
+def _spread(features: Tensor) -> float:
+    return features.std(dim=0).norm().item()
 
 
 def _share_distinct(features: Tensor) -> float:

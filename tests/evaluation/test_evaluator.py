@@ -191,3 +191,10 @@ def test_three_ranks_share_the_work_outlast_the_timeout_and_agree_with_one(tmp_p
     with_3, with_5 = (prdc.compute_prdc(real, fake, nearest_k=k) for k in (3, 5))
     for name, reference in {"precision": with_3, "recall": with_3, "density": with_5, "coverage": with_5}.items():
         assert ranks[0]["scores"][name] == pytest.approx(reference[name], rel=1e-4)
+
+
+@pytest.mark.parametrize(("scale", "is_warned"), [(0.03, True), (1.0, False)])
+def test_a_high_precision_of_samples_that_hardly_vary_is_explained(capsys, scale, is_warned):
+    scores = evaluator(Items(points(500)), samples=500).evaluate(Replay(scale * points(5000, seed=1)))
+    assert scores["precision"] > 0.9
+    assert ("hardly vary" in capsys.readouterr().err) == is_warned
