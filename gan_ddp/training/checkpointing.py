@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gan_ddp import console
 from gan_ddp.contracts import Stateful
-from gan_ddp.errors import UserError
+from gan_ddp.errors import UserError, first_line, listing
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.strategies.tensors import stored_buffers
 from gan_ddp.training.callbacks import Run
@@ -34,6 +34,8 @@ class _Tensors:
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, tensor in self._find().items():
             if name in state:
+                if state[name].shape != tensor.shape:  # A copy would broadcast.
+                    raise RuntimeError(f"{name} has another shape")
                 tensor.detach().copy_(state[name])
 
 
@@ -112,9 +114,11 @@ class Checkpointer:
                     if states.get(name) is not None:
                         part.load_state_dict(states[name])
                 except RuntimeError as error:
+                    cause = _differences(states[name], part.state_dict()) or first_line(error)
                     raise UserError(
-                        f"The {name} saved in {run.path} does not fit the one of this launch. Go back to the code that "
-                        f"began the run, or choose another run.dir. {' '.join(str(error).split())[:300]}"
+                        f"The {name} saved in {run.path} does not fit the one of this launch: {cause}. Go back to the "
+                        "code and settings that began the run, or choose another run.dir; run.init_from can start it "
+                        "from the weights that still fit."
                     ) from error
         run.trainer.step = self._saved_step = checkpoint["step"]
         run.is_unscored = self._saved_unscored = "unscored" in checkpoint
@@ -177,6 +181,14 @@ class Checkpointer:
         group.on_leader(hand_over)  # All wait here until the leader has its own copy.
         if numbered:
             self._saved_step, self._saved_unscored = step, run.is_unscored
+
+
+def _differences(*states: Mapping[str, Any]) -> str:
+    """Between the shapes of the tensors in a saved state and in the present one."""
+    saved, now = ({name: str(list(t.shape)) for name, t in state.items() if torch.is_tensor(t)} for state in states)
+    pairs = {name: (saved.get(name, "absent"), now.get(name, "absent")) for name in saved | now}
+    changes = [f"{name} was {old} and is now {new}" for name, (old, new) in pairs.items() if old != new]
+    return listing(changes) if changes else ""
 
 
 def _refuse(message: str) -> None:
