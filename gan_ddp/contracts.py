@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from inspect import Parameter
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -131,9 +132,18 @@ class Callback(Protocol):
 
 def call(net: Any, x: Tensor, labels: Tensor | None, **options: Any) -> Any:
     """`net(x, labels)`, or `net(x)` where there are no labels and `forward` can do without."""
-    if labels is None and not _wants_second_argument(net.forward):
+    second = _second_parameter(net.forward)
+    if labels is None and second.default is not second.empty:
         return net(x, **options)
+    if second.kind is second.KEYWORD_ONLY:
+        return net(x, labels=labels, **options)
     return net(x, labels, **options)
+
+
+def samples_of(generator: Any, x: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
+    """As `call`, without whatever G gives beside its samples."""
+    output = call(generator, x, labels, **options)
+    return output[0] if isinstance(output, tuple) else output
 
 
 def takes_parts(discriminator: Any) -> bool:
@@ -178,8 +188,13 @@ def input_gradients_of(regularizer: object) -> tuple[Side, ...]:
     return tuple(getattr(regularizer, "slopes", None) or getattr(regularizer, "input_gradients", ()))
 
 
-def _wants_second_argument(forward: Any) -> bool:
-    code = getattr(forward, "__code__", None)
-    if code is None or code.co_flags & inspect.CO_VARARGS:  # Scripted or decorated: there is no telling.
-        return True
-    return code.co_argcount - inspect.ismethod(forward) - len(forward.__defaults__ or ()) > 1
+def _second_parameter(forward: Any) -> Parameter:
+    """The one that takes the labels. Where there is none, a stand-in that needs no value."""
+    try:
+        first, *others = inspect.signature(forward).parameters.values()
+    except ValueError:  # Scripted: there is no telling.
+        return Parameter("labels", Parameter.POSITIONAL_ONLY)
+    if first.kind is first.VAR_POSITIONAL:
+        return first
+    fitting = (each for each in others if each.kind < each.KEYWORD_ONLY or each.name == "labels")
+    return next(fitting, Parameter("labels", Parameter.POSITIONAL_ONLY, default=None))

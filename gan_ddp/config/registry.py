@@ -114,4 +114,13 @@ class Registry(Generic[T]):
         parameters = inspect.signature(factory).parameters
         takes_anything = _takes_anything(factory)
         wanted = {item: value for item, value in context.items() if item in parameters or takes_anything}
-        return factory(**wanted, **check_arguments(factory, args, key, wanted))
+        checked = check_arguments(factory, args, key, wanted)
+        try:
+            return factory(**wanted, **checked)
+        except TypeError as error:
+            if not (is_import_path(name) and isinstance(wanted.get("resolution"), tuple) and "tuple" in str(error)):
+                raise
+            raise UserError(
+                f"'{name}' failed on resolution={wanted['resolution']}: {error}. "
+                "Let it take (height, width), or set a square data.resolution."
+            ) from error

@@ -189,11 +189,11 @@ class ScheduleConfig(Component):
 
 class TrainConfig(Section):
     steps: PositiveCount = 10_000
-    batch_size: PositiveCount = 64
+    batch_size: Annotated[PositiveCount, Field(le=2**20)] = 64
     micro_batch_size: PositiveCount | None = None
     pretrain_steps: Count = 0
     pretrain_lr: NonNegative | None = None
-    d_steps: PositiveCount = 1
+    d_steps: Annotated[PositiveCount, Field(le=1000)] = 1
     reuse_fakes: bool = True
     fresh_reals: bool = False
     burn_in: Annotated[float, Field(gt=0, le=1)] = 1.0

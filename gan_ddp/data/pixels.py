@@ -1,7 +1,10 @@
 """Between the bytes that images are stored in and the [-1, 1] that the nets work in."""
 
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def to_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -21,3 +24,13 @@ def to_net_input(items: Tensor, device: torch.device, dtype: torch.dtype) -> Ten
     if items.dtype != torch.uint8:
         return items.to(dtype)
     return to_float(items, dtype).contiguous(memory_format=torch.channels_last)
+
+
+def contiguous_inputs(net: nn.Module) -> AbstractContextManager[Any]:
+    """For a net that cannot take `channels_last`. With one channel, only a copy settles which layout a tensor has."""
+    return net.register_forward_pre_hook(_in_ordinary_layout)
+
+
+def _in_ordinary_layout(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    ordinary = torch.contiguous_format
+    return tuple(x.clone(memory_format=ordinary) if torch.is_tensor(x) and x.ndim == 4 else x for x in inputs)

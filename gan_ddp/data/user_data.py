@@ -45,6 +45,8 @@ class _Converter:
     def __call__(self, value: Any) -> Tensor:
         if self.format is not None:
             return torch.tensor(decode(_as_image(value, self._source), self.format)).permute(2, 0, 1)
+        if not _is_float(value):
+            raise UserError(f"'{self._source}' yields floats, and then other kinds of items. Yield one kind.")
         return value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(value)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -36,6 +37,25 @@ def wrap(net: nn.Module, **options: Any) -> DistributedDataParallel:
     if not wrapped.find_unused_parameters:
         _settle_buckets(wrapped)
     return wrapped
+
+
+def reaching_every_weight(loss: Tensor, weights: Iterable[Tensor]) -> Tensor:
+    """The same loss, whose backward tells DDP of all weights. Those that it does not depend on get zeros.
+
+    DDP waits for every gradient. Its own search for unused weights sees only what the latest forward returned, so it
+    fails on a D that is called twice and skips other layers each time, or that leaves a second head's output aside.
+    """
+    return _Reach.apply(loss, *weights)
+
+
+class _Reach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *weights: Tensor) -> Tensor:
+        return loss.view_as(loss)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class _Total(nn.ParameterList):

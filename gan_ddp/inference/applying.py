@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from gan_ddp import console
 from gan_ddp.config.schema import ValueRange
+from gan_ddp.contracts import samples_of
 from gan_ddp.data import colour
 from gan_ddp.data.decoding import UnusableImage, as_image
 from gan_ddp.data.depth.scale import Scale, stated
@@ -100,7 +101,7 @@ def _images_in(folder: Path, out: Path) -> list[Path]:
 
 
 def _tiled(generator: nn.Module, device: torch.device, reverse: bool, channels: int, tile: int | None) -> TiledNet:
-    run = partial(generator, reverse=True) if reverse else generator
+    run = partial(samples_of, generator, reverse=True) if reverse else partial(samples_of, generator)
     dtype = next((weight.dtype for weight in generator.parameters()), torch.float32)
     scale, stride = getattr(generator, "scale", None), getattr(generator, "stride", None)
     if not (isinstance(scale, int) and isinstance(stride, int)):

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from gan_ddp import console
+from gan_ddp.contracts import samples_of
 from gan_ddp.data import read_image, to_float
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
@@ -75,7 +76,7 @@ class Subjects:
             as_trained = description.resolution, model.input_shape[0], description.fit
             image = to_float(read_image(photo, *as_trained, description.input_value_ranges))
             with private_randomness(0, model.device):
-                output = model.generator(image[None].to(model.device))
+                output = samples_of(model.generator, image[None].to(model.device))
             yield to_picture(output[0])
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from gan_ddp.config.registry import is_import_path
+from gan_ddp.contracts import samples_of
 from gan_ddp.errors import UserError, first_line, require_extra
 from gan_ddp.inference.free_sizes import export_with_free_sizes
 from gan_ddp.inference.output import output_file
@@ -47,6 +48,18 @@ class _Reversed(nn.Module):
         return self.generator(images, reverse=True)
 
 
+class _AsCalled(nn.Module):
+    """A user's G, whose `labels` may have no default, and which may give more than its samples."""
+
+    def __init__(self, generator: nn.Module) -> None:
+        super().__init__()
+        self.generator = generator
+        self.eval()
+
+    def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
+        return samples_of(self.generator, z, labels)
+
+
 def _trace(model: Model) -> ExportedProgram:
     """The graph of `G(z)` or `G(z, labels)` for any batch size, or of `G(images)` for any height and width too."""
     # A batch of 1 would be taken for a constant.
@@ -57,8 +70,9 @@ def _trace(model: Model) -> ExportedProgram:
     sizes: list[dict[int, Any]] = [{0: batch} for _ in example]
     sizes[0] |= dict.fromkeys(range(2, example[0].ndim), torch.export.Dim.AUTO)
     try:
-        if model.from_noise or is_import_path(model.description.name):
-            return torch.export.export(model.generator, tuple(example), dynamic_shapes=sizes)
+        if (is_own := is_import_path(model.description.name)) or model.from_noise:
+            generator = _AsCalled(model.generator) if is_own else model.generator
+            return torch.export.export(generator, tuple(example), dynamic_shapes=sizes)
         return export_with_free_sizes(model.generator, model.input_shape[0], getattr(model.generator, "stride"))  # noqa: B009
     except RuntimeError as error:
         raise _cannot_export("torch.export cannot trace", error) from error

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gan_ddp import console
-from gan_ddp.contracts import call, has_style_space
+from gan_ddp.contracts import has_style_space, samples_of
 from gan_ddp.data import read_image, to_float
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
@@ -56,7 +56,7 @@ def project(
         with private_randomness(seed, model.device):
             if has_styles:
                 return generator.synthesize(codes)
-            return call(generator, codes, None if labels is None else labels[rows])
+            return samples_of(generator, codes, None if labels is None else labels[rows])
 
     def distance(images: Tensor) -> Tensor:
         pixels = _mismatch(images, target)

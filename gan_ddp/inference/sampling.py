@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gan_ddp import console
-from gan_ddp.contracts import Truncatable, call
+from gan_ddp.contracts import Truncatable, samples_of
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
 from gan_ddp.inference.latents import Latent, labels_for, read_latents
@@ -66,7 +66,7 @@ def generate(model: Model, z: Tensor, label: int | None, truncation: float = 1.0
     with private_randomness(noise_seed, model.device):
         if truncation != 1 and isinstance(generator, Truncatable) and callable(generator.truncated):
             return generator.truncated(z, labels, truncation).cpu()
-        return call(generator, z * truncation, labels).cpu()
+        return samples_of(generator, z * truncation, labels).cpu()
 
 
 def draw(model: Model, latent: Latent, truncation: float = 1.0) -> Tensor:

@@ -100,7 +100,7 @@ def _find_class_axes(description: Description, trust_code: bool) -> dict[str, di
     for role, two, three in zip(found, description.build(trust_code, 2), description.build(trust_code, 3), strict=True):
         larger = three.state_dict()
         for name, tensor in two.state_dict().items():
-            for axis, size in enumerate(tensor.shape):
+            for axis, size in enumerate(() if nn.parameter.is_lazy(tensor) else tensor.shape):
                 if larger[name].shape[axis] == size + 1:
                     found[role][name] = _ClassAxis(axis, size - 2)
     return found

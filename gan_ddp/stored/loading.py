@@ -9,6 +9,8 @@ from pydantic import ValidationError
 from torch import nn
 
 from gan_ddp import console
+from gan_ddp.config.registry import is_import_path
+from gan_ddp.data.pixels import contiguous_inputs
 from gan_ddp.errors import UserError
 from gan_ddp.runs.checkpoint_file import BEST, DamagedCheckpoint, list_checkpoints, read_checkpoint
 from gan_ddp.stored.description import Description, StoredModel
@@ -61,6 +63,8 @@ def load_generator(
 def load_model(model: str | os.PathLike[str], trust_code: bool = False, device: torch.device | str = "cpu") -> Model:
     stored = read_model(model)
     generator = _with_weights(stored.description.build(trust_code)[0], stored, model)
+    if is_import_path(stored.description.name):  # It may call `view`.
+        contiguous_inputs(generator)
     return Model(generator.to(device).requires_grad_(False), stored.description, torch.device(device))
 
 

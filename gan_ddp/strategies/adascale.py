@@ -77,8 +77,9 @@ class AdaScaleStrategy(DDPStrategy):
         """The sum of the weight's squared gradients. A hook sees each micro-batch's before it is added or reduced."""
         squares, factor = weight.new_zeros(()), self.loss_scales[role].factor
 
-        def note(gradient: Tensor) -> None:
-            squares.add_((gradient.detach() / factor).square().sum())
+        def note(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                squares.add_((gradient.detach() / factor).square().sum())
 
         self._hooks.append(weight.register_hook(note))
         return squares

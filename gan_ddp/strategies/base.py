@@ -1,7 +1,7 @@
 """What the loop asks of a strategy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -24,9 +24,8 @@ Closure = Callable[[], Result]
 class Gradients(NamedTuple):
     """One rank's gradients for an update: summed over its micro-batches, and still under the loss scale."""
 
-    by_name: dict[str, Tensor]  # Zero for those that are `unused`.
+    by_name: dict[str, Tensor]  # Zero for those that the loss does not depend on.
     statistics: dict[str, Tensor]
-    unused: Collection[str] = ()
     flat: Tensor | None = None  # The vector that they are views of, in a replayed update.
 
 
@@ -70,7 +69,7 @@ class Strategy(ABC):
         """Leave this rank only its share of a net's weights, on the device."""
         raise NotImplementedError
 
-    def wrap(self, net: nn.Module, has_unused_parameters: bool) -> nn.Module:
+    def wrap(self, net: nn.Module) -> nn.Module:
         """The net as the operations should call it. All ranks leave with the leader's weights."""
         self.group.broadcast_([*net.parameters(), *net.buffers()])
         return net

@@ -13,7 +13,7 @@ from torch.profiler import record_function
 
 from gan_ddp.contracts import Role
 from gan_ddp.distributed.group import Group
-from gan_ddp.distributed.wrapping import wrap
+from gan_ddp.distributed.wrapping import reaching_every_weight, wrap
 from gan_ddp.strategies.base import Closure, Gradients, Outcome, Strategy, add_statistics, gradient_or_zeros, norm_key
 from gan_ddp.strategies.tensors import gradient_norm
 
@@ -23,13 +23,8 @@ class DDPStrategy(Strategy):
         super().__init__(world)
         self._bucket_megabytes, self._compress_gradients = bucket_megabytes, compress_gradients
 
-    def wrap(self, net: nn.Module, has_unused_parameters: bool) -> nn.Module:
-        wrapped = wrap(
-            net,
-            process_group=self.group.tensors,
-            bucket_cap_mb=self._bucket_megabytes,
-            find_unused_parameters=has_unused_parameters,
-        )
+    def wrap(self, net: nn.Module) -> nn.Module:
+        wrapped = wrap(net, process_group=self.group.tensors, bucket_cap_mb=self._bucket_megabytes)
         if self._compress_gradients:
             cast(DistributedDataParallel, wrapped).register_comm_hook(self.group.tensors, _average_as_bf16)
         return wrapped
@@ -42,6 +37,7 @@ class DDPStrategy(Strategy):
         for closure in closures:
             with nullcontext() if closure is closures[-1] else net.no_sync():
                 loss, own = closure()
+                loss = reaching_every_weight(loss, self.weights[role].values())
                 with record_function("backward"):
                     self.loss_scales[role].scale(loss).backward()
             add_statistics(statistics, own)
@@ -54,8 +50,7 @@ class DDPStrategy(Strategy):
         assert gradients.flat is not None
         self._average_(gradients.flat)
         for name, weight in self.weights[role].items():
-            skipped = name in gradients.unused and name not in self.beside_nets[role]
-            weight.grad = None if skipped else gradients.by_name[name]
+            weight.grad = gradients.by_name[name]
         return self._step(phase, role, gradients.statistics)
 
     def _step(self, phase: str, role: Role, statistics: dict[str, Tensor]) -> Outcome:

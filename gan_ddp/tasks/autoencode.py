@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import l1_loss
 
 from gan_ddp.config.schema import DataConfig, NonNegative
-from gan_ddp.contracts import is_autoencoder
+from gan_ddp.contracts import call, is_autoencoder, samples_of
 from gan_ddp.data import TrainingSet, open_crops
 from gan_ddp.distributed.group import Group
 from gan_ddp.objectives.batch import Batch
@@ -47,7 +47,7 @@ class Autoencode(FidelityTask):
     def generate(self, G: Any, batch: Batch) -> Any:
         if is_autoencoder(G):
             return G(batch.reals, batch.extras.get("noise"), with_terms=True)
-        return G(batch.reals)
+        return call(G, batch.reals, None)
 
     def generator_terms(self, scene: Scene) -> dict[str, Tensor]:
         factor = self._sum_factor(scene)
@@ -71,8 +71,7 @@ class Autoencode(FidelityTask):
         return weight
 
     def infer(self, G: Any, batch: Batch) -> Tensor:
-        output = G(batch.reals)
-        return output[0] if isinstance(output, tuple) else output
+        return samples_of(G, batch.reals)
 
     def preview(self, G: Any, batch: Batch) -> list[Tensor]:
         return [batch.reals, self.infer(G, batch)]

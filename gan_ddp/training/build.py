@@ -16,6 +16,7 @@ from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import to_plain
 from gan_ddp.contracts import ROLES, Role
 from gan_ddp.data import Batches, TrainingSet
+from gan_ddp.data.pixels import contiguous_inputs
 from gan_ddp.distributed.batch_norm import synchronised_batch_norms
 from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.distributed.group import Group
@@ -33,12 +34,21 @@ from gan_ddp.tasks import build_task
 from gan_ddp.training.ema import AveragedGenerator, ShardedAverage, copy_of
 from gan_ddp.training.feed import Feed, Shard
 from gan_ddp.training.guards import SkipGuard
-from gan_ddp.training.machine import Precision, contiguous_inputs, tuned
-from gan_ddp.training.preflight import Findings, check_combination, check_nets, try_out
+from gan_ddp.training.machine import Precision, tuned
+from gan_ddp.training.memory import Budget
+from gan_ddp.training.preflight import (
+    Findings,
+    check_combination,
+    check_nets,
+    refuse_lazy_layers,
+    size_lazy_layers,
+    try_out,
+)
 from gan_ddp.training.recompute import recomputing
 from gan_ddp.training.schedules import Schedule
 from gan_ddp.training.statistics import Statistics
 from gan_ddp.training.trainer import Trainer, plan_phases
+from gan_ddp.training.value_ranges import warn_of_ranges
 
 
 @dataclass(frozen=True)
@@ -93,9 +103,8 @@ def assemble(
     cleanup.push(lambda failure, *_: None if failure else _update_originals(parts))
 
     # Each net gets its own DDP wrapper. The optimizers and the two operations are built on the wrapped nets.
-    unused = parts.findings.has_unused_parameters
-    generator = strategy.wrap(parts.nets["generator"], "generator" in unused)
-    discriminator = strategy.wrap(parts.nets["discriminator"], "discriminator" in unused)
+    generator = strategy.wrap(parts.nets["generator"])
+    discriminator = strategy.wrap(parts.nets["discriminator"])
     strategy.group.broadcast_(parts.objective.state().values())
     strategy.build_optimizers(generator, discriminator, _setup(config, parts, stop))
     phases = plan_phases(generator, discriminator, parts.objective, train)
@@ -130,10 +139,13 @@ def prepare(
     objective = world.together(lambda: early or _objective(config, supplied.task, precision))
     config = _with_settled_task(config, objective.task, world) if supplied.task is None else config
     schedule = Schedule(config.schedule, config.optim, config.train, objective)
+    budget = Budget(config, shard, world)
     if len(own_nets) < 2:
-        check_model(config.model, objective.task.from_noise)
+        world.together(lambda: check_model(config.model, objective.task.from_noise))
+        world.together(lambda: budget.check_weights(objective.task))
 
     data = objective.task.open_data(config.data, world, supplied.data)
+    world.together(lambda: budget.check_batch(data.item_shape))
     implied = objective.task.adapt(data, shard.batch_size)
     precision.place(objective)
     if len(own_nets) < 2:
@@ -147,19 +159,29 @@ def prepare(
 
     sharded = strategy.shards_weights
     host = Precision("fp64" if precision.name == "fp64" else "fp32", torch.device("cpu"))
+    samples = world.together(lambda: data.samples([index % len(data) for index in range(shard.trial_size)]))
+
+    def make_nets(own: dict[Role, nn.Module]) -> dict[Role, nn.Module]:
+        nets = _nets(config, num_classes, precision, own)
+        size_lazy_layers(nets, objective.task, samples, num_classes, precision)
+        freeze_first_layers(nets["discriminator"], config.run.freeze_d_layers)
+        return nets
 
     def trial() -> tuple[nn.Module, Findings]:
         """On copies, as it moves buffers and whatever else a forward changes."""
-        spares = _nets(config, num_classes, precision, {role: copy_of(net) for role, net in own_nets.items()})
+        spares = make_nets({role: copy_of(net) for role, net in own_nets.items()})
         tried_in = host if sharded and not _has_room(precision, spares) else precision
         is_zoo = "discriminator" not in own_nets and not is_import_path(config.model.name)
         check_combination(config.loss, spares["generator"], spares["discriminator"], is_zoo)
         spare_objective = _objective(config, supplied.task and copy_of(supplied.task), tried_in)
         spare_objective.task.adapt(data, shard.batch_size)
         tried_in.place(spare_objective)
-        samples = data.samples([index % len(data) for index in range(shard.trial_size)])
         survey = sharded or config.train.recompute
-        findings = try_out(spares, spare_objective, samples, bool(num_classes), tried_in, config.train, survey)
+        findings = try_out(
+            spares, spare_objective, samples, num_classes, tried_in, config.train, survey, budget.watching_activations
+        )
+        if world.is_leader:
+            warn_of_ranges(findings.endings, data, config.loss.name)
         for weight in spares["generator"].parameters() if sharded else ():
             weight.data = weight.new_empty(0)  # The average will bring its own shards.
         return spares["generator"], findings
@@ -172,7 +194,7 @@ def prepare(
     if world.any(not findings.channels_last):
         config = _changed(config, "train", channels_last=False)
     originals = own_nets if sharded else {}  # Sharding cannot be undone, so copies are trained.
-    nets = _nets(config, num_classes, precision, own_nets | {role: copy_of(net) for role, net in originals.items()})
+    nets = make_nets(own_nets | {role: copy_of(net) for role, net in originals.items()})
     for net in (*nets.values(), spare):
         (host if sharded else precision).place(net, config.train.channels_last)
     parts = Components(data, num_classes, shard, precision, nets, spare, objective, optimizers, schedule, findings)
@@ -217,7 +239,9 @@ def _with_settled_task(config: Config, task: Task, world: Group) -> Config:
 def _objective(config: Config, task: Task | None, precision: Precision) -> Objective:
     reseed(derive_seed(config.run.seed, "objective"), precision.device)
     task = build_task(config.task, task, resolution=config.data.resolution, batch_size=config.train.batch_size)
-    return Objective(config.loss, config.augment, config.data.resolution, config.train.batch_size, task)
+    objective = Objective(config.loss, config.augment, config.data.resolution, config.train.batch_size, task)
+    refuse_lazy_layers(objective, "Only G and D may have lazy layers, and the task or the loss has")
+    return objective
 
 
 def _nets(config: Config, num_classes: int, precision: Precision, own: dict[Role, nn.Module]) -> dict[Role, nn.Module]:
@@ -226,7 +250,7 @@ def _nets(config: Config, num_classes: int, precision: Precision, own: dict[Role
     shape = config.data.resolution, config.data.channels, num_classes
     built = get_model(config.model.name, *shape, **config.model.args) if len(own) < 2 else ()
     nets = dict(zip(ROLES, built, strict=False)) | own
-    freeze_first_layers(nets["discriminator"], config.run.freeze_d_layers)
+    check_nets(nets)
     return {role: nets[role].train() for role in ROLES}
 
 

@@ -35,6 +35,7 @@ from gan_ddp.training.callbacks import Run, check_callbacks, with_whole_average
 from gan_ddp.training.checkpointing import Checkpointer
 from gan_ddp.training.kernels import choose_blur
 from gan_ddp.training.machine import tuned
+from gan_ddp.training.memory import explaining_exhaustion
 from gan_ddp.training.previews import Previewer
 from gan_ddp.training.profiling import profiling
 from gan_ddp.training.replay import Replayer
@@ -81,6 +82,7 @@ class Launch:
             device, timeout = self._config.train.device, self._config.train.timeout_seconds
             world = cleanup.enter_context(join_world(device, timeout, share_gpus=self._config.strategy.name == "redis"))
             self._config = settle(self._config, world, own_generator=self._supplied.generator is not None)
+            cleanup.enter_context(explaining_exhaustion(self._config))
             cleanup.enter_context(tuned(self._config.train, world))
             cleanup.callback(self.folder.release)
             strategy = build_strategy(self._config.strategy, world)

@@ -52,19 +52,6 @@ class Precision:
         return net
 
 
-def contiguous_inputs(net: nn.Module) -> AbstractContextManager[Any]:
-    """For a net that cannot take `channels_last`. With one channel, only a copy settles which layout a tensor has."""
-
-    def convert(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        is_image = [torch.is_tensor(x) and x.ndim == 4 for x in inputs]
-        return tuple(
-            x.clone(memory_format=torch.contiguous_format) if yes else x
-            for x, yes in zip(inputs, is_image, strict=True)
-        )
-
-    return net.register_forward_pre_hook(convert)
-
-
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

@@ -15,7 +15,7 @@ def check_gain(independent):
     with join_world("cpu") as world:
         strategy = AdaScaleStrategy(world, 1, False)
         strategy.check("run", micro_batches=4)
-        nets = [strategy.wrap(nn.Linear(5000, 1, bias=False), False) for _ in ROLES]
+        nets = [strategy.wrap(nn.Linear(5000, 1, bias=False)) for _ in ROLES]
         sgd = dict.fromkeys(ROLES, torch.optim.SGD)
         strategy.build_optimizers(*nets, StrategySetup(sgd))
         source = torch.Generator().manual_seed(world.rank if independent else 0)

@@ -44,7 +44,7 @@ class FSDPStrategy(DDPStrategy):
         self.group.broadcast_([*net.parameters(), *net.buffers()])
         self._sharded.append(ShardedNet(net, anatomy, self._mesh, self.group.device, self._block_bytes))
 
-    def wrap(self, net: nn.Module, has_unused_parameters: bool) -> nn.Module:
+    def wrap(self, net: nn.Module) -> nn.Module:
         """A sharded net is its own wrapper."""
         return net
 

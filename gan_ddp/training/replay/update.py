@@ -109,7 +109,7 @@ class Update:
             self._workspace.burn_in.fill_(burn_in)
             self._chain.seed(step)
         self.play()
-        return Gradients(self._by_name, self._statistics, self._unused, self._flat)
+        return Gradients(self._by_name, self._statistics, self._flat)
 
     @property
     def generators(self) -> list[torch.Generator]:

@@ -1,0 +1,75 @@
+"""Warnings about nets and data whose ranges of values do not fit. Such a run goes on, and learns badly."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gan_ddp import console
+from gan_ddp.config.registry import is_import_path
+from gan_ddp.contracts import Role
+from gan_ddp.data import TrainingSet
+from gan_ddp.evaluation.sampling import spread_indices
+from gan_ddp.runs.pictures import are_pictures
+
+_BOUNDS = {
+    **dict.fromkeys(("Sigmoid", "Hardsigmoid", "Softmax"), (0, 1)),
+    **dict.fromkeys(("LogSigmoid", "LogSoftmax"), (-math.inf, 0)),
+    "Tanh": (-1, 1),
+    "Relu": (0, math.inf),
+}
+_KEEPS_BOUNDS = re.compile(
+    r"\w*View|Reshape\w*|(Uns|S)queeze|Permute|Transpose|T|Select|Slice|Clone|ToCopy|Mean|\w*Pool\w*"
+)
+_ITEMS_LOOKED_AT = 32
+_SLACK = 0.1  # Resampling overshoots a little.
+
+
+class Ending(NamedTuple):
+    function: str
+    low: float
+    high: float
+
+
+def ending_of(output: Tensor) -> Ending | None:
+    """The function that bounds a net's output. The graph tells, where a young net's small values would not."""
+    node = output.grad_fn
+    while node is not None:
+        if (function := node.name().partition("Backward")[0]) in _BOUNDS:
+            return Ending(function, *_BOUNDS[function])
+        node = node.next_functions[0][0] if _KEEPS_BOUNDS.fullmatch(function) else None
+    return None
+
+
+def warn_of_ranges(endings: dict[Role, Ending | None], data: TrainingSet, loss: str) -> None:
+    if (ending := endings.get("discriminator")) and not is_import_path(loss):
+        console.warn(
+            f"The discriminator ends in {ending.function}, which keeps its scores from {ending.low} to {ending.high}, "
+            f"but the {loss} loss takes unbounded logits. Remove the {ending.function}."
+        )
+    for warning in _about_samples(endings.get("generator"), data):
+        console.warn(warning)
+
+
+def _about_samples(ending: Ending | None, data: TrainingSet) -> Iterator[str]:
+    low, high = -1.0, 1.0
+    if not data.is_images:
+        items = torch.cat([data.fetch([index])[0] for index in spread_indices(len(data), _ITEMS_LOOKED_AT).tolist()])
+        if not items.isfinite().all():
+            yield "The data holds NaN or infinity, and each update that meets one is skipped. Replace those values."
+            return
+        low, high = items.min().item(), items.max().item()
+        if are_pictures(items) and (low >= 0 or max(-low, high) > 1 + _SLACK):
+            yield (
+                f"The data's floats range from {low:.3g} to {high:.3g} and reach D unscaled, but sample grids and the "
+                "zoo's nets take images from -1 to 1. Yield PIL or uint8 images, or scale the floats: after ToTensor, "
+                "Normalize(0.5, 0.5) does."
+            )
+    if ending is not None and (low < ending.low - _SLACK or high > ending.high + _SLACK):
+        yield (
+            f"The generator ends in {ending.function}, whose range is {ending.low} to {ending.high}, but the data's is "
+            f"{low:.3g} to {high:.3g}. {'End it in Tanh' if data.is_images else 'Scale the data, or remove that'}."
+        )
