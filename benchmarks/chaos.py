@@ -1,12 +1,11 @@
 """Kill a 2-rank run again and again at random moments, and compare its end with an undisturbed run's.
 
-python benchmarks/chaos.py [generate|translate] [--kills 200] [--torchrun-every 20] [--seed 0]
+python benchmarks/chaos.py [generate|translate] [--kills 200] [--torchrun-every 40] [--seed 0]
 """
 
 import argparse
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,48 +15,52 @@ from contextlib import suppress
 from pathlib import Path
 from signal import SIGHUP, SIGKILL, SIGTERM
 
+import numpy as np
 import psutil
-from harness import ROOT, TORCHRUN, TRAIN, compare_runs, read_metrics
+from harness import ROOT, compare_runs, read_metrics
+from PIL import Image
 
 from gan_ddp.cli.main import main as gan_ddp_main
 from gan_ddp.runs.checkpoint_file import list_checkpoints, read_checkpoint
 
 sys.path.append(str(ROOT / "tests"))
-from launching import Job  # Its ranks are forked from a process that has imported torch, which saves most of a launch.
+# A job's ranks are forked from a process that has imported torch, which saves most of a launch.
+from launching import Job, torchrun
 
-# Small, but with every kind of state, and saving and evaluating so often that many kills fall inside those.
-RECIPES = {
+# Tiny, but with batch norm and noise, and saving and evaluating so often that many kills fall inside those.
+TASKS = {
     "generate": [
-        "model.args.width=4",
-        "data={resolution: 16, flip: true, conditional: true}",
+        "model={name: 'toys:build', args: {norm: true, noise: 0.1}}",
         "augment={name: ada, groups: [blit], probability: 0.2, ramp_images: 2000}",
         "loss.regularizers={r1: {every: 4}, lecam: {}}",
-        "schedule={name: plateau, patience: 10, factor: 0.8}",
     ],
-    "translate": [
-        "--config=pix2pix",
-        "data={resolution: 16, source: 'builtin:fashion', inputs: 'builtin:fashion', flip: true}",
-        "task.backbone=null",
-        "model.args={width: 2, norm: instance}",
-    ],
+    "translate": ["task={name: translate, backbone: null}", "model.name=toys:build_translator"],
 }
 COMMON = [
-    "train={batch_size: 4, device: cpu, threads: 1, precision: fp32, replay: true, timeout_seconds: 60}",
+    "data={resolution: 8, channels: 1, flip: true}",
+    "train={batch_size: 4, device: cpu, threads: 1, precision: fp32, replay: true}",
+    "schedule={name: plateau, patience: 2, factor: 0.8}",
     "checkpoint.every=4",
     "log={every: 3, sample_every: 20}",
-    "eval={every: 10, samples: 32, batch_size: 8}",
+    "eval={every: 6, samples: 16, batch_size: 4}",
 ]
-STEPS_A_KILL = 6
+STEPS_A_KILL = 5
+
+
+def write_data(folder: Path, task: str) -> list[str]:
+    """Noise, and its negative as the input."""
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (60, 10, 10), np.uint8)):
+        for side, image in [("source", pixels), ("inputs", 255 - pixels)]:
+            (folder / side).mkdir(exist_ok=True)
+            Image.fromarray(image).save(folder / side / f"{number}.png")
+    pairs = [f"data.inputs={folder / 'inputs'}", "data.jitter=1.25"] if task == "translate" else []
+    return [f"data.source={folder / 'source'}", f"data.cache_dir={folder / 'cache'}", *pairs]
 
 
 class Launch:
     def __init__(self, arguments: list[str], by_torchrun: bool) -> None:
-        self._agent = self._job = None
-        if by_torchrun:
-            command = [*TORCHRUN, "--standalone", "--nproc-per-node=2", TRAIN, *arguments]
-            self._agent = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        else:
-            self._job = Job(gan_ddp_main, ["train", *arguments], ranks=2)
+        self._agent = torchrun(*arguments) if by_torchrun else None
+        self._job = None if by_torchrun else Job(gan_ddp_main, ["train", *arguments], ranks=2)
 
     def processes(self) -> dict[str, int]:
         if self._job:
@@ -69,7 +72,7 @@ class Launch:
         while not condition():
             if not (self._job.processes[0].is_alive() if self._job else self._agent.poll() is None):
                 raise SystemExit(f"FAILED: a launch ended before it was killed:\n{self.finish()}")
-            time.sleep(0.002)
+            time.sleep(0.003)
 
     def finish(self) -> str:
         """Wait for all its processes, and return what they printed."""
@@ -77,7 +80,7 @@ class Launch:
             for process in self._job.processes:
                 process.join()
             return self._job.output
-        return self._agent.communicate()[0].decode()
+        return self._agent.communicate()[0]
 
 
 def newest_step(run_dir: Path) -> int:
@@ -91,7 +94,8 @@ def kill_once(launch: Launch, run_dir: Path, at_step: int, chance: random.Random
     processes, number = launch.processes(), chance.choice([SIGKILL, SIGTERM, SIGHUP])
     victim = chance.choice([*sorted(processes), "all"])
     launch.wait_until(lambda: newest_step(run_dir) >= at_step)
-    time.sleep(chance.uniform(0, 0.1))
+    speeds = [line["images_per_second"] for line in read_metrics(run_dir)[-10:] if "images_per_second" in line]
+    time.sleep(chance.uniform(0, 3) * 4 / max(speeds, default=100))  # Up to three steps.
     if chance.random() < 0.25:
         launch.wait_until(lambda: any(run_dir.glob(saving)))
     for pid in processes.values() if victim == "all" else [processes[victim]]:
@@ -112,22 +116,23 @@ def kill_once(launch: Launch, run_dir: Path, at_step: int, chance: random.Random
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", nargs="?", choices=RECIPES, default="translate")
+    parser.add_argument("task", nargs="?", choices=TASKS, default="translate")
     parser.add_argument("--kills", type=int, default=200)
-    parser.add_argument("--torchrun-every", type=int, default=20, help="the other launches are forked")
+    parser.add_argument("--torchrun-every", type=int, default=40, help="the other launches are forked")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     chance, tally = random.Random(args.seed), Counter[str]()
-    recipe = [*RECIPES[args.task], *COMMON, f"train.steps={STEPS_A_KILL * args.kills + 99}"]
     with tempfile.TemporaryDirectory() as folder:
         calm, rough = Path(folder) / "calm", Path(folder) / "rough"
+        steps = f"train.steps={STEPS_A_KILL * args.kills + 49}"
+        recipe = [*TASKS[args.task], *COMMON, *write_data(Path(folder), args.task), steps]
+        undisturbed = Launch([*recipe, f"run.dir={calm}"], by_torchrun=False)
         for kill in range(1, args.kills + 1):
             launch = Launch([*recipe, f"run.dir={rough}"], by_torchrun=kill % args.torchrun_every == 0)
             tally.update(facts := kill_once(launch, rough, STEPS_A_KILL * (kill - 1), chance))
             print(f"kill {kill}: {', '.join(facts)}; saved to step {newest_step(rough)}", flush=True)
-        for run_dir in (rough, calm):
-            output = Launch([*recipe, f"run.dir={run_dir}"], by_torchrun=False).finish()
+        for output in (Launch([*recipe, f"run.dir={rough}"], by_torchrun=False).finish(), undisturbed.finish()):
             if "Finished at" not in output or "Updates are replayed" not in output:
                 raise SystemExit(f"FAILED: an undisturbed launch did not finish:\n{output}")
         print(f"After {args.kills} kills ({dict(sorted(tally.items()))}), {compare_runs(calm, rough)}.")

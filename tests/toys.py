@@ -49,6 +49,11 @@ def build(resolution, channels, num_classes, norm: bool = False, noise: float = 
         return Generator(norm, noise), Discriminator(norm, spare)
 
 
+def build_translator(resolution, channels, num_classes):
+    layers = nn.Conv2d(channels, 4, 3, 1, 1), nn.BatchNorm2d(4), nn.Dropout(0.2), nn.Conv2d(4, channels, 1), nn.Tanh()
+    return nn.Sequential(*layers), nn.Sequential(nn.Conv2d(2 * channels, 4, 4, 2, 1), nn.ReLU(), nn.Conv2d(4, 1, 1))
+
+
 def build_collapsed(resolution, channels, num_classes):
     generator, discriminator = build(resolution, channels, num_classes)
     nn.init.zeros_(generator.layers[0].weight)

@@ -125,13 +125,13 @@ class Launch:
         self._introduce(parts, run)
         header["blur"], replayer = self._speed_up(parts, run, recorded_blur)
 
+        cleanup.enter_context(self._stop.listening())
         recorded = run.step - run.is_unscored
         if scorer and not scorer.best_step:
             group.on_leader(self.folder.keep_best)
         journal = group.together(lambda: self._open_journal(recorded, parts.data) if group.is_leader else None)
         probe = Probe(parts.objective.task, parts.data.held_out or parts.data, group.device)
         previewer = Previewer(config.log.sample_every, probe, parts.num_classes, config.run.seed, journal)
-        cleanup.enter_context(self._stop.listening())
         with console.progress("Training", config.train.steps, recorded) as bar, ExitStack() as tracing:
             trace = path / "profile" / f"rank-{group.rank}.json"
             profiler = config.train.profile and tracing.enter_context(profiling(trace, config.train.steps - run.step))
