@@ -20,6 +20,7 @@ def gather_state(state: dict[str, Any], group: Group, folder: Path) -> dict[str,
 
     def open_spool() -> Spool:
         with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
             return Spool(folder, sum(each.numel() * each.element_size() + ALIGNMENT for each in tensors_in(state)))
 
     def keep(tensor: Tensor) -> Tensor | None:
