@@ -47,7 +47,7 @@ def prepare_and_read(folder: Path, cache: Path) -> tuple[float, int]:
     def watch() -> None:
         while not done.wait(0.02):
             memory = process.memory_info()
-            peaks.append(memory.rss - getattr(memory, "shared", 0))  # Mapped files belong to the page cache.
+            peaks.append(memory.rss - getattr(memory, "shared", 0))  # Libraries belong to the page cache.
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()

@@ -55,7 +55,7 @@ class _Forgiving:
 def outliving_readers() -> Iterator[None]:
     """A closed pipe, a closed terminal or a full log file loses what is printed, by us or a user, and nothing else."""
     out, err = (stream and _Forgiving(stream) for stream in (sys.stdout, sys.stderr))
-    with redirect_stdout(out), redirect_stderr(err):  # type: ignore[type-var]
+    with redirect_stdout(out), redirect_stderr(err):
         yield
     if out:
         out.flush()

@@ -75,7 +75,8 @@ class Feed:
         self._step = step
 
     def next(self) -> Samples:
-        self.latest = self._fetched.pop(self._position, None) or self._fetch(self._position, LocalError)
+        at = self._position
+        self.latest = self._fetched.pop(at) if at in self._fetched else self._fetch(at, LocalError)
         self._position += self.shard.batch_size
         return self.latest
 
