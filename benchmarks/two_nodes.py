@@ -20,8 +20,8 @@ NODES = [f"gan{os.getpid()}{name}" for name in "ab"]
 ADDRESSES = ["10.213.0.1", "10.213.0.2"]  # They exist only inside the two namespaces.
 RECIPE = "model.args.width=8 data.resolution=16 train.batch_size=16 train.steps=300 train.device=cpu train.threads=1"
 RECIPE += " train.timeout_seconds=15 checkpoint.every=20 log.every=10 eval.every=0"
-# Without this, a surviving agent never tells a node that returns where the ranks meet.
-ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+# Without the second, a surviving agent never tells a node that returns where the ranks meet.
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "eth0", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,7 +31,7 @@ def visible_gpus(wanted: str) -> Gpus:
 
 
 def _identity(index: int) -> str:
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)
     return f"{socket.gethostname()} {gpu.pci_bus_id} {gpu.uuid}"
 
 

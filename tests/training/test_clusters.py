@@ -123,7 +123,7 @@ def test_a_mistake_on_one_node_is_named_once_on_each(tmp_path, culprit, mistake,
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("strategy", "fault"), [("ddp", "Feed"), ("ps", "plan_phases"), ("zero", "_setup")])
+@pytest.mark.parametrize(("strategy", "fault"), [("ddp", "Feed"), ("ps", "plan_phases"), ("fsdp", "Feed")])
 def test_a_crash_has_one_traceback_and_the_other_ranks_name_it(tmp_path, strategy, fault):
     argv = ["train", *TOY, f"strategy.name={strategy}", f"run.dir={tmp_path}"]
     job = Job(as_node, ranks=3, rank_args=[(argv,), (argv, fault), (argv,)])
