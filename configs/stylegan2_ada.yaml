@@ -42,3 +42,6 @@ from_size:
 fine_tuning:
   augment.ramp_images: 100000
   ema.rampup: null
+  ema.half_life_images: 20000 # Also at 32, where CIFAR-10's would hide all progress without its ramp-up.
+  from_size:
+    1024: {ema.half_life_images: 10000}

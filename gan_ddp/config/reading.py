@@ -26,7 +26,7 @@ _PATH_KEYS = {
     "strategy.url",
 }
 _KEY = re.compile(r"[\w-]+(\.[\w-]+)*")
-_VARIANT = re.compile(r"^(fine_tuning|from_size\.\w+)(\.|$)")
+_VARIANT = re.compile(r"^((fine_tuning|from_size\.\w+)(\.|$))+")
 _SECTION = re.compile(r"\w*|optim\.\w+|loss\.regularizers(\.[\w-]+)?")  # Below these, a dot is part of a name.
 _LARGE_COUNT = re.compile(r"(steps|every|samples|images|seed|\.at)$")
 _TOO_DEEP = f"values are nested more than {MOST_LEVELS} deep"

@@ -35,7 +35,8 @@ def parts_that_apply(file: dict[str, Any], config: Config | None) -> list[dict[s
         return [common]
     size = 2 ** round(math.log2(math.prod(sides(config.data.resolution))) / 2)
     sized = [_section(by_size[side], f"from_size.{side}") for side in sorted(by_size, key=int) if int(side) <= size]
-    return [common, *sized, fine_tuning if config.run.init_from is not None else {}]
+    is_tuning = fine_tuning and config.run.init_from is not None
+    return [common, *sized, *(parts_that_apply(fine_tuning, config) if is_tuning else [])]
 
 
 def _section(value: Any, key: str) -> dict[Any, Any]:

@@ -80,7 +80,7 @@ class UserData(TrainingSet):
                 own = config.model_copy(update={"resolution": size, "channels": None})
                 self._convert_input = _Converter(given, own, self.name)
                 self.input_shape = self._convert_input.shape
-            self.class_names = [] if label is None else self._find_class_names(config.conditional)
+            self.class_names = [] if label is None else self._find_class_names(bool(config.conditional))
         self.fingerprint = self._sample_fingerprint()
 
     def __len__(self) -> int:

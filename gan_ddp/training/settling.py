@@ -9,7 +9,7 @@ from gan_ddp import console
 from gan_ddp.config.editions import upgraded
 from gan_ddp.config.interpolation import escaped
 from gan_ddp.config.loading import Precedent, Request
-from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes, read_recipe
+from gan_ddp.config.recipes import list_recipes
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config, ModelConfig
 from gan_ddp.distributed.group import Group
@@ -103,18 +103,12 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
 
 
 def _recipe_for(model: Description) -> str | None:
-    """The one that trained it, or else the one for its nets, and among those the one with its switches."""
+    """The one that trained it, or else the one named after its nets."""
     if model.recipe is not None:
         return model.recipe
     if model.name == "dcgan":  # Version 0.1.0 fine-tuned these with no recipe named.
         return _FIRST_DEFAULT_RECIPE
-    scores = {}
-    for recipe in list_recipes():
-        section = read_recipe(recipe).get("model", {})
-        if recipe != DEFAULT_RECIPE and _same_nets(section.get("name", ""), model.name):
-            switches = {key: value for key, value in section.get("args", {}).items() if isinstance(value, bool | str)}
-            scores[recipe] = sum(1 if model.args.get(key) == value else -1 for key, value in switches.items())
-    return max(scores, key=lambda recipe: (scores[recipe], recipe == model.name), default=None)
+    return next((recipe for recipe in list_recipes() if _same_nets(recipe, model.name)), None)
 
 
 def _same_nets(first: str, second: str) -> bool:

@@ -42,6 +42,8 @@ def test_r3gan_has_the_published_settings_of_its_size(resolution, expected):
 def test_fine_tuning_has_its_own_values():
     assert values("stylegan2_ada", "augment.ramp_images ema.rampup") == [500_000, 0.05]
     assert values("stylegan2_ada", "augment.ramp_images ema.rampup", "run.init_from=x") == [100_000, None]
+    for side, images in [(32, 20_000), (256, 20_000), (1024, 10_000)]:
+        assert values("stylegan2_ada", "ema.half_life_images", "run.init_from=x", f"data.resolution={side}") == [images]
     for recipe in ("esrgan", "autoencoder_kl", "vqgan"):
         assert values(recipe, "train.pretrain_steps", "run.init_from=x") == [0]
 
