@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -95,7 +95,7 @@ class LastWords:
     """A channel that is kept free, so that a failing rank can be heard whichever collective the others are in."""
 
     def __init__(self, timeout: timedelta) -> None:
-        self._channel: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._channel = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
         self._channel.set_timeout(min(timeout, _PATIENCE))
         self._others: list[dist.ProcessGroup] = []
         self._heard: list[Failures | None] = []
