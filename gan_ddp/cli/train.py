@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> None:
 
         fail_to_join(error)  # A file may be missing on this node alone.
     if args.print_config:
-        if config.run.init_from is not None or os.access(Path(config.run.dir).expanduser(), os.F_OK):
-            # Only then is torch needed.
+        has_begun = os.path.exists(Path(config.run.dir).expanduser())  # noqa: PTH110 (it never raises)
+        if has_begun or config.run.init_from is not None:  # Only then is torch needed.
             from gan_ddp.distributed.group import Group
             from gan_ddp.training.settling import settle
 

@@ -1,5 +1,6 @@
 """What a launch's configuration takes from the run that it resumes, or from the model that it starts from."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,12 +27,21 @@ _SHAPING = ("name", "scale", "latent_dim")  # A built-in task's other arguments 
 
 def settle(config: Config, world: Group, own_generator: bool = False) -> Config:
     """All ranks call this. Only the leader looks at files, and nothing is written."""
+    world.together(lambda: _check_file_names(config))
     request: Request | None = config._request
     if request is None or request.resolve() != config:  # It was made or changed in Python, so all of it is the user's.
         request = Request(None, escaped(config.model_dump(exclude_unset=True)), [], config.run.dir)
     precedent = world.on_leader(lambda: _find_precedent(config, request, own_generator))
     same_folder = {"run": {"dir": escaped(config.run.dir)}}
     return replace(request, overrides=[*request.overrides, same_folder]).resolve(precedent)
+
+
+def _check_file_names(config: Config) -> None:
+    for name in (config.run.dir, config.run.init_from, config.data.source, config.data.inputs, config.data.cache_dir):
+        try:
+            os.fsencode(name or "")
+        except UnicodeEncodeError:
+            raise UserError(f"This locale cannot spell the path '{name}'. Set PYTHONUTF8=1.") from None
 
 
 def _find_precedent(config: Config, request: Request, own_generator: bool) -> Precedent:

@@ -93,3 +93,9 @@ def test_a_stored_import_path_is_followed_only_when_trusted(tmp_path):
         settled(tmp_path)
     for consent in ("run.trust_code=true", "model.name=toys:build"):
         assert (settled(tmp_path, consent).model.name, settled(tmp_path, consent).data.resolution) == ("toys:build", 8)
+
+
+def test_a_path_that_the_locale_cannot_spell_is_refused(monkeypatch):
+    monkeypatch.setattr("os.fsencode", lambda name: name.encode("ascii"))
+    with pytest.raises(gan_ddp.UserError, match="PYTHONUTF8=1"):
+        settled("été")
