@@ -68,7 +68,8 @@ class Autoencoder(Protocol):
 class Discriminator(Protocol):
     """D gives logits with a batch axis, `(logits, features)`, a dict with those keys, or a list of such heads.
 
-    If it sets `takes_parts`, each call has `parts`: 2 for real and fake in one batch, whose statistics it keeps apart.
+    If it sets `takes_parts`, it gets real and fake in one batch, with `parts=2`, and keeps their statistics apart.
+    With `needs_parts` too, the trainer's other calls have `parts=1`.
     """
 
     takes_parts: bool
@@ -148,6 +149,10 @@ def samples_of(generator: Any, x: Tensor, labels: Tensor | None = None, **option
 
 def takes_parts(discriminator: Any) -> bool:
     return bool(getattr(discriminator, "takes_parts", False))
+
+
+def needs_parts(discriminator: Any) -> bool:
+    return bool(getattr(discriminator, "needs_parts", False))
 
 
 def observes_batches(generator: Any) -> bool:

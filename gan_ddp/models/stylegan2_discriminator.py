@@ -44,6 +44,7 @@ class Discriminator(nn.Module):
     ) -> None:
         super().__init__()
         self.group_size, self.variant, clamp = group_size, variant, variant.clamp
+        self.needs_parts = variant.strided_groups
         widths = one_for_each(variant.widths or widths, sizes.doublings + 1, "discriminator.widths")[::-1]
         width, projection_dim = widths[-1], variant.projection_dim or widths[-1]
         self.from_image = EqualisedConv(channels, widths[0], 1, clamp=clamp)

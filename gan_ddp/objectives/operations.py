@@ -12,9 +12,9 @@ from gan_ddp.contracts import (
     AdversarialLoss,
     input_gradients_of,
     needs_batch_mean,
+    needs_parts,
     needs_reals,
     observes_batches,
-    takes_parts,
 )
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.augmentation import Augmentation
@@ -126,7 +126,7 @@ class _Operation(nn.Module):
     def forward(self, batch: Batch) -> Result:
         outputs: list[Any] = []
         G, D = Net(self.generator, outputs), Net(self.discriminator, outputs)  # They act as the bare nets do.
-        D = D.given(parts=1) if takes_parts(D) else D
+        D = D.given(parts=1) if needs_parts(D) else D
         scene = Scene(self.task, G, D, self.augment, batch, lambda: self._generate(G, batch), self.input_gradients)
 
         terms = self._terms(scene)
