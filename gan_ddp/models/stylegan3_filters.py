@@ -60,11 +60,10 @@ class FilteredLeakyReLU(nn.Module):
         self.register_buffer("down_filter", low_pass(after, rate, radial), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        up = {"taps": self.up_filter * self.up, "stride": self.up, "crop": self.crop}
-        down = {"taps": self.down_filter, "stride": 2, "crop": 0}
-        x = linear_map(x, partial(_spread, **up), partial(_gather, **up))
+        up, down = (self.up_filter * self.up, self.up, self.crop), (self.down_filter, 2, 0)
+        x = linear_map(x, partial(_spread, *up), partial(_gather, *up))
         x = clamped(F.leaky_relu(x, SLOPE, inplace=True), self.clamp)
-        return linear_map(x, partial(_gather, **down), partial(_spread, **down))
+        return linear_map(x, partial(_gather, *down), partial(_spread, *down))
 
 
 def low_pass(band: Band, rate: int, radial: bool = False) -> Tensor:
@@ -83,7 +82,7 @@ def low_pass(band: Band, rate: int, radial: bool = False) -> Tensor:
     return (taps / taps.sum()).float()
 
 
-def _spread(x: Tensor, taps: Tensor, stride: int, crop: int) -> Tensor:
+def _spread(taps: Tensor, stride: int, crop: int, x: Tensor) -> Tensor:
     """Put zeros between the pixels, filter, and cut `crop` pixels off each edge."""
     y = widen(x) if x.is_cpu else x  # A CPU's kernel for this is ten times slower in half precision.
     for kernel, strides, padding in _passes(y, taps, stride, crop):
@@ -91,7 +90,7 @@ def _spread(x: Tensor, taps: Tensor, stride: int, crop: int) -> Tensor:
     return y.to(x.dtype)
 
 
-def _gather(x: Tensor, taps: Tensor, stride: int, crop: int) -> Tensor:
+def _gather(taps: Tensor, stride: int, crop: int, x: Tensor) -> Tensor:
     """The transpose of `_spread`."""
     for kernel, strides, padding in reversed(_passes(x, taps, stride, crop)):
         x = F.conv2d(x, kernel, None, strides, padding, groups=len(kernel))

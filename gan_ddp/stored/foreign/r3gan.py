@@ -22,7 +22,8 @@ def read(G: ForeignNet, D: ForeignNet) -> StoredModel:
     widths = [len(G[f"{stage}.1.LinearLayer3.Layer.weight"]) for stage in stages]
     mixes = [G[f"{stage}.1.LinearLayer2.Layer.weight"].shape for stage in stages]
     blocks = [G.count(stage + ".{}.LinearLayer3.Layer.weight", first=1) for stage in stages]
-    args = width_arguments(widths) | {"expansion": mixes[0][0] // widths[0], "blocks": _one_or_all(blocks)}
+    args = width_arguments(widths)
+    args |= {"expansion": mixes[0][0] // widths[0], "blocks": _one_or_all(blocks)}
     args["group_size"] = _one_or_all([shape[1] for shape in mixes])
     args["latent_dim"] = G[f"{stages[0]}.0.LinearLayer.weight"].shape[1]
 
