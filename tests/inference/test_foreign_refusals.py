@@ -93,6 +93,10 @@ def test_a_small_file_cannot_ask_for_much(tmp_path):
     loop._modules |= {"a": loop, "b": loop}
     assert "nest without end" in refusal(files.dump(tmp_path / "a.pkl", {"G": loop}))
 
+    many = {"mapping.w_avg": torch.ones(200_000), "mapping.embed.weight": torch.ones(1, 200_000)}
+    net = files.stylegan2(classes=2) | many | {"mapping.embed.bias": torch.ones(1)}
+    assert "'mapping.embed.weight' has the shape" in refusal(files.save_pickle(tmp_path / "a.pkl", net))
+
     saved = files.as_rosinality(files.stylegan2(), files.critic())
     saved["g_ema"]["style.1.weight"] = torch.ones(1).expand(10**6, 10**6)
     torch.save(saved, tmp_path / "a.pt")

@@ -29,17 +29,17 @@ class Plan:
             if name not in state and not torch.allclose(self._tensor(name, constant.shape), constant, atol=1e-5):
                 raise Unusable(f"'{self._place(name)}' is not the published design's filter.")
         self.net.expect_all_used()
-        return state
+        return {name: tensor.contiguous() for name, tensor in state.items()}  # Only now do views take up room.
 
     def _tensor(self, name: str, shape: torch.Size) -> Tensor:
         found = self.computed[name] if name in self.computed else self.net[self._place(name)]
         if not isinstance(found, Tensor):
-            return torch.full(shape, float(found))
+            return torch.tensor(float(found)).expand(shape)
         if [size for size in found.shape if size != 1] != [size for size in shape if size != 1]:
             raise Unusable(
                 f"'{self._place(name)}' has the shape {list(found.shape)}, and the rest of the net needs {list(shape)}."
             )
-        return found.reshape(shape).contiguous()
+        return found.reshape(shape)
 
     def _place(self, name: str) -> str:
         owner = name
