@@ -124,9 +124,11 @@ class DataConfig(Section):
     @classmethod
     def _check_ends(cls, value: Any) -> Any:
         for ends in value.values() if isinstance(value, dict) else [] if value is None else [value]:
-            if not isinstance(ends, list | tuple) or len(ends) != 2:
-                raise ValueError("write the values of black and white, as in [0,4095]")
-            if float(str(ends[0])) >= float(str(ends[1])):
+            try:
+                black, white = map(float, ends if isinstance(ends, list | tuple) else ())
+            except (TypeError, ValueError):
+                raise ValueError("write the values of black and white, as in [0,4095]") from None
+            if black >= white:
                 raise ValueError("black must be below white")
         return value
 
