@@ -7,6 +7,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from gan_ddp.strategies.base import gradient_or_zeros
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.stepping import GuardedOptimizer
 from gan_ddp.strategies.tensors import local_part
@@ -21,7 +22,7 @@ class LocalOptimizer(GuardedOptimizer):
 
     def take_gradients(self) -> None:
         for name, weight in self._weights.items():
-            self.parameters[name].grad = None if weight.grad is None else local_part(weight.grad)
+            self.parameters[name].grad = local_part(gradient_or_zeros(weight))
             weight.grad = None
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
