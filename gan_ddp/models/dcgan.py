@@ -5,7 +5,6 @@ With labels, G gets a one-hot class beside its latent, and D a learned plane for
 
 import math
 from itertools import pairwise
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -42,9 +41,7 @@ class Generator(nn.Module):
         # The usual 1x1-to-4x4 transposed convolution is this matrix product.
         self.project = nn.Linear(latent_dim + num_classes, math.prod(base) * widths[0], bias=False)
         self.norms = nn.ModuleList(nn.BatchNorm2d(width) for width in widths)
-        self.convs = nn.ModuleList(
-            nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False) for wide, narrow in pairwise([*widths, channels])
-        )
+        self.convs = nn.ModuleList(Doubling(wide, narrow) for wide, narrow in pairwise([*widths, channels]))
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
         if self.num_classes:
@@ -52,8 +49,16 @@ class Generator(nn.Module):
             z = torch.cat([z, _CLASS_WEIGHT * one_hot.to(z.dtype)], dim=1)
         x = first_map(self.project(z), self.base)
         for norm, conv in zip(self.norms, self.convs, strict=True):
-            x = conv2d(F.relu(norm(x), inplace=True), cast(Tensor, conv.weight), stride=2, padding=1, transposed=True)
+            x = conv(F.relu(norm(x), inplace=True))
         return x.tanh()
+
+
+class Doubling(nn.ConvTranspose2d):
+    def __init__(self, wide: int, narrow: int) -> None:
+        super().__init__(wide, narrow, 4, 2, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return conv2d(x, self.weight, stride=2, padding=1, transposed=True)
 
 
 class Discriminator(nn.Module):
