@@ -205,7 +205,7 @@ def prepare(
 def bare_trainer(config: Config, world: Group) -> Iterator[Trainer]:
     """A trainer with no run folder and no callbacks, for checks and benchmarks."""
     with ExitStack() as cleanup:
-        cleanup.enter_context(tuned(config.train, world))
+        cleanup.enter_context(tuned(config.train, world, sharded=config.strategy.name == "fsdp"))
         strategy = build_strategy(config.strategy, world)
         cleanup.push(lambda failure, *_: strategy.close(failed=failure is not None))
         yield assemble(*prepare(config, strategy, world), strategy, cleanup)

@@ -83,7 +83,7 @@ class Launch:
             world = cleanup.enter_context(join_world(device, timeout, share_gpus=self._config.strategy.name == "redis"))
             self._config = settle(self._config, world, own_generator=self._supplied.generator is not None)
             cleanup.enter_context(explaining_exhaustion(self._config))
-            cleanup.enter_context(tuned(self._config.train, world))
+            cleanup.enter_context(tuned(self._config.train, world, sharded=self._config.strategy.name == "fsdp"))
             cleanup.callback(self.folder.release)
             strategy = build_strategy(self._config.strategy, world)
             cleanup.push(lambda failure, *_: strategy.close(failed=failure is not None))

@@ -59,7 +59,7 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 @contextmanager
-def tuned(config: TrainConfig, group: Group) -> Iterator[None]:
+def tuned(config: TrainConfig, group: Group, sharded: bool = False) -> Iterator[None]:
     """Set torch's global switches for a run, and put them back after it."""
     with ExitStack() as restore:
         restore.callback(torch.set_num_threads, torch.get_num_threads())
@@ -77,7 +77,8 @@ def tuned(config: TrainConfig, group: Group) -> Iterator[None]:
                 )
                 torch.use_deterministic_algorithms(True, warn_only=True)
         else:
-            _keep_freed_memory()
+            # Kept blocks of whole weights would fragment the heap, until it held what sharding saves.
+            _keep_freed_memory(up_to=1 << 20 if sharded else 32 << 20)
         with torch.random.fork_rng(devices=[group.device] if group.device.type == "cuda" else []):
             yield
 
@@ -95,10 +96,10 @@ def _threads_per_rank(ranks: int) -> int:
     return max(cores // ranks, 1)
 
 
-def _keep_freed_memory() -> None:
+def _keep_freed_memory(up_to: int) -> None:
     """glibc hands large freed blocks back to the kernel, so each step would fault its activations in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
+        mallopt(mmap_threshold, up_to)
         mallopt(trim_threshold, 1 << 30)
