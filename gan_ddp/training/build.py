@@ -182,8 +182,8 @@ def prepare(
         )
         if world.is_leader:
             warn_of_ranges(findings.endings, data, config.loss.name)
-        for weight in spares["generator"].parameters() if sharded else ():
-            weight.data = weight.new_empty(0)  # The average will bring its own shards.
+        for weight in nn.ModuleList(spares.values()).parameters() if sharded else ():
+            weight.data = weight.new_empty(0)  # Room for the real nets. The average will bring its own shards.
         return spares["generator"], findings
 
     spare, findings = world.together(trial)
