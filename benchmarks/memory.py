@@ -78,7 +78,7 @@ def peak(args: argparse.Namespace, overrides: list[str]) -> None:
             started = time.monotonic()
             job = subprocess.run([*script, *overrides, *further, f"run.dir={folder}"], capture_output=True, text=True)
             notes = [line for line in job.stderr.splitlines() if line.startswith(("Model", "Resuming", "Finished"))]
-            errors = [line for line in job.stderr.splitlines() if "allocate memory" in line or "bad_alloc" in line]
+            errors = [line for line in job.stderr.splitlines() if "Out of memory" in line]
             print(*notes, *sorted(job.stdout.splitlines()), *errors[:1], sep="\n")
             print(f"Exit status {job.returncode} after {time.monotonic() - started:.0f} s", flush=True)
             if job.returncode:

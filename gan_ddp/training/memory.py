@@ -127,6 +127,6 @@ class _WithoutPowerIterations(TorchFunctionMode):
 def _mend(config: Config) -> str:
     return (
         f"Lower train.micro_batch_size (now {config.train.micro_batch_size or 'unset'}), which splits "
-        f"train.batch_size={config.train.batch_size} into smaller passes. If 1 is too many, lower "
-        f"data.resolution={spelled(config.data.resolution)} or model.args.width"
+        f"train.batch_size={config.train.batch_size} into smaller passes. If 1 is too many, try train.recompute=true "
+        f"or strategy.name=fsdp, or lower data.resolution={spelled(config.data.resolution)} or model.args.width"
     )
