@@ -3,6 +3,7 @@
 import mmap
 import tempfile
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -36,7 +37,7 @@ class Spool:
         flat = torch.frombuffer(self._mapping, dtype=tensor.dtype, count=tensor.numel(), offset=start)
         return flat.view(tensor.shape)
 
-    def keep_storage(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+    def keep_storage(self, storage: Any, location: str) -> Any:
         """As the `map_location` of `torch.load`."""
         return self.keep(torch.empty(0, dtype=torch.uint8).set_(storage)).untyped_storage()
 

@@ -105,6 +105,8 @@ class AveragedGenerator:
 class ShardedAverage(AveragedGenerator):
     """The average of a sharded G, sharded like it. The `spare` need hold no weights, and may be on another device."""
 
+    _gathered = False
+
     def gather(self) -> None:
         if not self._gathered:
             self._put_in({name: whole(shard) for name, shard in self._shards.items()})
@@ -126,7 +128,6 @@ class ShardedAverage(AveragedGenerator):
                 tensor.data = live[name].detach().clone()
         self._shards = {name: weight.detach().clone() for name, weight in live.items() if is_sharded(weight)}
         self._put_in(self._shards)
-        self._gathered = False
 
     def _put_in(self, weights: dict[str, Tensor]) -> None:
         for path, weight in weights.items():
