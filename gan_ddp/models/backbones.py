@@ -4,8 +4,9 @@ import re
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -28,6 +29,16 @@ class Backbone(nn.Module):
     """
 
     gains: list[float]
+
+    def fused(self) -> Self:
+        """The same function in eval mode, in fewer layers."""
+        return self
+
+
+def imagenet_statistics() -> tuple[Tensor, Tensor]:
+    """The mean and the deviation of each colour, for pixels in [-1, 1]."""
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+    return 2 * mean - 1, 2 * deviation
 
 
 def build_backbone(name: str, layers: Sequence[str], weights: str | None) -> Backbone:
@@ -98,6 +109,14 @@ class ResNet(Backbone):
     def forward(self, x: Tensor) -> list[Tensor]:
         outputs = [x := stage(x) for stage in self.stages]
         return [outputs[stage] for stage in self.taps]
+
+    def fused(self) -> Self:
+        for owner in list(self.modules()):
+            for (conv_name, conv), (norm_name, norm) in pairwise(list(owner.named_children())):
+                if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                    owner.add_module(conv_name, nn.utils.fuse_conv_bn_eval(conv, norm))
+                    owner.add_module(norm_name, nn.Identity())
+        return self
 
 
 class Dinov2(Backbone):

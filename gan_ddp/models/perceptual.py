@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gan_ddp import console
 from gan_ddp.errors import UserError, require_extra, suggest
-from gan_ddp.models.backbones import VGG_DEPTHS, build_backbone
+from gan_ddp.models.backbones import VGG_DEPTHS, build_backbone, imagenet_statistics
 from gan_ddp.models.convolution import widen
 
 _LPIPS_LAYERS = ("relu1_2", "relu2_2", "relu3_3", "relu4_3", "relu5_3")
@@ -42,9 +42,8 @@ class Perceptual(nn.Module):
         self.backbone = build_backbone(backbone, list(self.layers), weights)
         is_learned = (backbone, distance) == ("vgg16", "lpips") and self.layers.keys() <= set(_LPIPS_LAYERS)
         self.learned = nn.ParameterDict(_learned_channel_weights() if is_learned else {})
-        # ImageNet's statistics, for pixels in [-1, 1].
-        self.register_buffer("mean", 2 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1) - 1)
-        self.register_buffer("deviation", 2 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1))
+        for name, values in zip(("mean", "deviation"), imagenet_statistics(), strict=True):
+            self.register_buffer(name, values)
         self.requires_grad_(False).eval().to(memory_format=torch.channels_last)
 
     def train(self, mode: bool = True) -> Self:
