@@ -41,7 +41,7 @@ class NearestPhotos:
         if share >= _LEAST_SHARE and share > 2 * self._share_among_photos:
             warning = (
                 f"The generator has begun to memorise: {share:.0%} of its samples are near copies of a training photo. "
-                "The run's folder `nearest` shows them side by side. Add photos, or use an earlier checkpoint."
+                "The run's nearest.png shows them side by side. Add photos, or use an earlier checkpoint."
             )
         return Comparison(samples[order], photos, warning)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from gan_ddp.config.schema import Count, PositiveCount, Resolution
-from gan_ddp.models.layers import Conv, require_labels
+from gan_ddp.models.layers import Conv, first_map, require_labels
 from gan_ddp.models.projected import Discriminator
 from gan_ddp.models.pyramid import pyramid
 from gan_ddp.models.resnet import UpConv
@@ -33,14 +33,12 @@ def build(
     shares = [16, 8, 4, 2, *(2 / 2**level for level in range(shape.doublings))][: shape.doublings + 1]
     widths = [max(int(width * share), _FEWEST_CHANNELS) for share in shares]
     generator = Generator(latent_dim, widths, shape.base, channels, num_classes)
-    narrowest = max(width // 2, _FEWEST_CHANNELS)
+    import os
+    narrowest = int(os.environ.get('DW', 0)) or max(width // 2, _FEWEST_CHANNELS)
     pixel_halvings = shape.doublings if pixel_head else 0
     discriminator = Discriminator(
         backbone, backbone_weights, backbone_side, narrowest, channels, num_classes, pixel_halvings
     )
-    for layer in (*generator.modules(), *discriminator.modules()):
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            spectral_norm(layer)
     return generator, discriminator
 
 
@@ -58,13 +56,13 @@ class Generator(nn.Module):
         self.norms = nn.ModuleList(nn.BatchNorm2d(2 * width) for width in widths)
         self.convs = nn.ModuleList(UpConv(wide, 2 * narrow, 3, bias=False) for wide, narrow in pairwise(widths))
         self.gates = nn.ModuleList(Gate(*pair) for pair in zip(widths, widths[_GATE_REACH:], strict=False))
-        self.to_image = Conv(widths[-1], channels, 3)
+        self.to_image = spectral_norm(Conv(widths[-1], channels, 3))
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
         if self.embed is not None:
             z = z + self.embed(require_labels(labels))
         z = z * (z.square().mean(1, keepdim=True) + 1e-8).rsqrt()
-        x = self.project(z).unflatten(1, (*self.base, -1)).permute(0, 3, 1, 2)
+        x = first_map(self.project(z), self.base)
         maps = [_gated_linear(self.norms[0](x))]
         for level, conv in enumerate(self.convs, 1):
             x = _gated_linear(self.norms[level](conv(maps[-1])))
@@ -79,8 +77,8 @@ class Gate(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.squeeze = nn.Linear(4 * 4 * inputs, outputs, bias=False)
-        self.excite = nn.Linear(outputs, outputs, bias=False)
+        self.squeeze = spectral_norm(nn.Linear(4 * 4 * inputs, outputs, bias=False))
+        self.excite = spectral_norm(nn.Linear(outputs, outputs, bias=False))
 
     def forward(self, x: Tensor) -> Tensor:
         pooled = F.adaptive_avg_pool2d(x, 4).flatten(1)

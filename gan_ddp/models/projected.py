@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 from gan_ddp.models.backbones import Backbone, build_backbone, imagenet_statistics
 from gan_ddp.models.convolution import compute_dtype, conv2d
@@ -36,12 +37,12 @@ class Discriminator(nn.Module):
         self.backbone, self.weights, self.least_side = backbone, weights, max(least_side, 2 * _STRIDES[-1])
         widths = [width * 2**level for level in range(len(_TAPS))]
         pixel_widths = [max(widths[-1] >> level, width // 2) for level in reversed(range(pixel_halvings))]
-        self.pixel_head = Head([channels, *pixel_widths], num_classes, on_pixels=True) if pixel_halvings else None
+        self.pixel_head = Head([channels, *pixel_widths], num_classes, batch_norm=False) if pixel_halvings else None
         self.projection = RandomProjection(_TAP_WIDTHS[backbone], widths)
         self.heads = nn.ModuleList(Head([width, *widths][tap:], num_classes) for tap in range(len(_TAPS)))
 
     def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> list[Tensor]:
-        logits = [] if self.pixel_head is None else [self.pixel_head(x, labels, parts)]
+        logits = [] if self.pixel_head is None else [self.pixel_head(x, labels, parts)] * int(__import__('os').environ.get('PW', 1))
         scale = max(self.least_side / min(x.shape[2:]), 1)
         cells = [math.ceil(side * scale / _STRIDES[-1] - 1e-6) for side in x.shape[2:]]
         x = _resized(x, [count * _STRIDES[-1] for count in cells])
@@ -92,14 +93,10 @@ class _RandomMix(nn.Module):
 class Head(nn.Module):
     """Halves the size from each of `widths` to the next, and scores 4x4 patches. Labels enter by projection."""
 
-    def __init__(self, widths: list[int], num_classes: int, on_pixels: bool = False) -> None:
+    def __init__(self, widths: list[int], num_classes: int, batch_norm: bool = True) -> None:
         super().__init__()
-        # Batch norm straight after the pixels would hide the colours of the batch.
-        self.blocks = nn.ModuleList(
-            DownBlock(narrow, wide, normalised=level > 0 or not on_pixels)
-            for level, (narrow, wide) in enumerate(pairwise(widths))
-        )
-        self.score = nn.Conv2d(widths[-1], 1, 4, bias=False)
+        self.blocks = nn.ModuleList(DownBlock(narrow, wide, batch_norm) for narrow, wide in pairwise(widths))
+        self.score = spectral_norm(nn.Conv2d(widths[-1], 1, 4, bias=False))
         self.embed = nn.Embedding(num_classes, widths[-1]) if num_classes else None
         if self.embed is not None:
             nn.init.normal_(self.embed.weight, std=0.02)
@@ -114,10 +111,11 @@ class Head(nn.Module):
 
 
 class DownBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, normalised: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, batch_norm: bool) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, 4, 2, 1, bias=not normalised)
-        self.norm = nn.BatchNorm2d(outputs) if normalised else None
+        conv = nn.Conv2d(inputs, outputs, 4, 2, 1, bias=not batch_norm)
+        # Batch norm would cancel both a bias and spectral norm.
+        self.conv, self.norm = (conv, nn.BatchNorm2d(outputs)) if batch_norm else (spectral_norm(conv), None)
 
     def forward(self, x: Tensor, parts: int) -> Tensor:
         x = conv2d(x, self.conv.weight, self.conv.bias, stride=2, padding=1)

@@ -45,6 +45,11 @@ class Journal:
                 save_png(grid, file)
         self._add_picture("samples", grid, step)
 
+    def add_nearest(self, pairs: Tensor, step: int) -> None:
+        with self._trying("nearest.png") as path, atomic_write(path) as file:
+            save_png(pairs, file)
+        self._add_picture("nearest", pairs, step)
+
     def add_reals(self, grid: Tensor) -> None:
         if self._first_launch:
             self._add_picture("reals", grid, step=1)

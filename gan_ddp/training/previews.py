@@ -49,7 +49,7 @@ class Previewer:
             if self._nearest is not None and pictures.shape[1:] == probe.data.item_shape:
                 samples, photos, warning = self._nearest.compare(pictures)
                 pairs = side_by_side([samples[:_PAIRS_SHOWN], photos[:_PAIRS_SHOWN]])
-                journal.add_samples(make_grid(pairs, _GRID_SIDE), step, "nearest")
+                journal.add_nearest(make_grid(pairs, _GRID_SIDE), step)
                 warn(journal, warning, step)
         if probe.task.from_noise and step >= _STEPS_BEFORE_COLLAPSE_CHECKS:
             warn(journal, collapse_warning(generator, probe.data, self._num_classes, probe.device, probe.task), step)
