@@ -45,13 +45,13 @@ def build_backbone(name: str, layers: Sequence[str], weights: str | None) -> Bac
     """`weights` is a local copy, in place of the download."""
     known = [*VGG_DEPTHS, "resnet18", "dinov2"]
     if name not in known:
-        raise UserError(f"Unknown perceptual backbone '{name}'. {suggest(name, known)}")
+        raise UserError(f"Unknown backbone '{name}'. {suggest(name, known)}")
     for layer in layers:
         if not re.fullmatch(r"(conv|relu)([12]_[12]|[345]_[1-4])", layer):
             raise UserError(f"VGG has no layer '{layer}'. Use conv1_1 to conv5_4, or relu1_1 to relu5_4.")
     path = None if weights is None else Path(weights).expanduser()
     if path is not None and not path.exists():
-        raise UserError(f"The perceptual backbone's weights are not at {path}. Correct the path.")
+        raise UserError(f"The backbone's weights are not at {path}. Correct the path.")
     if name in VGG_DEPTHS:
         return VGG(name, layers, path)
     stages = [int(layer[4]) - 1 for layer in layers]
@@ -94,7 +94,7 @@ class ResNet(Backbone):
     _GAINS = (3.0, 1.0, 1.3, 1.6, 2.9)
 
     def __init__(self, stages: list[int], path: Path | None) -> None:
-        require_extra("timm", "timm", "The perceptual backbone 'resnet18'")
+        require_extra("timm", "timm", "The backbone 'resnet18'")
         import timm
 
         super().__init__()
@@ -123,7 +123,7 @@ class Dinov2(Backbone):
     _GAINS = (2.1, 2.2, 1.9, 1.7, 1.7)
 
     def __init__(self, stages: list[int], path: Path | None) -> None:
-        require_extra("transformers", "dinov2", "The perceptual backbone 'dinov2'")
+        require_extra("transformers", "dinov2", "The backbone 'dinov2'")
         from transformers import Dinov2Model
         from transformers.utils import logging
 
@@ -158,7 +158,7 @@ def _loading(name: str, path: Path | None, origin: str) -> Iterator[None]:
         reason = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". ")[:200]
         failure = f"Cannot download the weights of '{name}'" if path is None else f"{path} is not '{name}'"
         raise UserError(
-            f"{failure} ({reason}). Get {origin} on another machine, and give the path as the perceptual weights."
+            f"{failure} ({reason}). Get {origin} on another machine, and give the path as the backbone's weights."
         ) from error
 
 

@@ -33,8 +33,7 @@ def build(
     shares = [16, 8, 4, 2, *(2 / 2**level for level in range(shape.doublings))][: shape.doublings + 1]
     widths = [max(int(width * share), _FEWEST_CHANNELS) for share in shares]
     generator = Generator(latent_dim, widths, shape.base, channels, num_classes)
-    import os
-    narrowest = int(os.environ.get('DW', 0)) or max(width // 2, _FEWEST_CHANNELS)
+    narrowest = max(width // 2, _FEWEST_CHANNELS)
     pixel_halvings = shape.doublings if pixel_head else 0
     discriminator = Discriminator(
         backbone, backbone_weights, backbone_side, narrowest, channels, num_classes, pixel_halvings

@@ -42,12 +42,14 @@ class Discriminator(nn.Module):
         self.heads = nn.ModuleList(Head([width, *widths][tap:], num_classes) for tap in range(len(_TAPS)))
 
     def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> list[Tensor]:
-        logits = [] if self.pixel_head is None else [self.pixel_head(x, labels, parts)] * int(__import__('os').environ.get('PW', 1))
+        # The backbone is nearly blind to colour, so the pixels count as much as all its taps together.
+        logits = [] if self.pixel_head is None else [self.pixel_head(x, labels, parts)] * len(_TAPS)
         scale = max(self.least_side / min(x.shape[2:]), 1)
         cells = [math.ceil(side * scale / _STRIDES[-1] - 1e-6) for side in x.shape[2:]]
         x = _resized(x, [count * _STRIDES[-1] for count in cells])
         backbone, mean, deviation = _frozen(self.backbone, self.weights, x.device, compute_dtype(x))
-        maps = self.projection(backbone(((x - mean) / deviation).to(mean.dtype, memory_format=torch.channels_last)), cells)
+        x = ((x - mean) / deviation).to(mean.dtype, memory_format=torch.channels_last)
+        maps = self.projection(backbone(x), cells)
         return logits + [head(features, labels, parts) for head, features in zip(self.heads, maps, strict=True)]
 
 
