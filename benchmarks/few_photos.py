@@ -51,7 +51,9 @@ def main() -> None:
         settings = [*COMMON.split(), *OWN[recipe].split(), f"train.steps={args.images // BATCH}", *overrides]
         gan_ddp("train", "--config", recipe, f"data.source={photos}", f"run.dir={run}", *settings)
         minutes = round((cpu_seconds_of_children() - before) / 60, 1)
-        scores = gan_ddp("evaluate", run, "--data", photos, "--features", args.judge, "--samples", args.samples, "--json")
+        scores = gan_ddp(
+            "evaluate", run, "--data", photos, "--features", args.judge, "--samples", args.samples, "--json"
+        )
         print(json.dumps({"recipe": recipe, "cpu_minutes": minutes, **json.loads(scores)}), flush=True)
 
 

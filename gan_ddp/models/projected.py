@@ -54,7 +54,9 @@ class Discriminator(nn.Module):
 
 
 @cache
-def _frozen(name: str, weights: str | None, device: torch.device, dtype: torch.dtype) -> tuple[Backbone, Tensor, Tensor]:
+def _frozen(
+    name: str, weights: str | None, device: torch.device, dtype: torch.dtype
+) -> tuple[Backbone, Tensor, Tensor]:
     """The backbone is a constant, and no part of D: nothing trains, shards or saves it, and sampling never loads it."""
     with torch.device("cpu"), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         backbone = build_backbone(name, _TAPS, weights).requires_grad_(False).eval().fused()
