@@ -8,7 +8,7 @@ train: .venv/.base
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node $(RANKS) train.py $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

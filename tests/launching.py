@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 PATIENCE = 180  # Seconds. It only bounds a hang.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["gan_ddp.training.launch", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard", "pytest"]
+    ["gan_ddp.training.launch", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard", "timm", "pytest"]
 )
 
 # A few steps of the toy nets on the toy images.

@@ -18,7 +18,10 @@ from gan_ddp.distributed.world import join_world
 def test_no_other_file_uses_one():
     for path in Path(internals.__file__).parent.rglob("*.py"):
         if path.name != "torch_internals.py":
-            assert not re.search(r"\btorch[\w.]*\._[a-zA-Z]|from torch\S* import _|unittest", path.read_text()), path
+            # In quotes, it is a name that a pickle may hold.
+            assert not re.search(
+                r"(?<!\")\btorch[\w.]*\._[a-zA-Z]|from torch\S* import _|unittest", path.read_text()
+            ), path
 
 
 def test_operations_on_lists():

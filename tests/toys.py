@@ -122,7 +122,11 @@ class Saboteur(nn.Module):
     def forward(self, scene):
         nothing = scene.logits("real").sum() * 0
         position = scene.batch.draws._position
-        if not self.active or len(position) == 1 or position[1] not in self.steps:  # The trial has no step.
+        if len(position) == 1 or position[1] not in self.steps:  # The trial has no step.
+            return nothing
+        if not self.active:
+            if self.deed == "infinity":
+                scene.score(scene.reals)  # Under fsdp, all ranks must call D alike.
             return nothing
         if self.once:
             if Path(self.once).exists():

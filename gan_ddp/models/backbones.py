@@ -133,7 +133,10 @@ class Dinov2(Backbone):
         logging.disable_progress_bar()
         source = _DINOV2 if path is None else str(path if path.is_dir() else path.parent)
         with _loading("dinov2", path, f"config.json and model.safetensors from huggingface.co/{_DINOV2}"):
-            net, report = Dinov2Model.from_pretrained(source, use_safetensors=True, output_loading_info=True)
+            # The fused attention has no second derivative, which a gradient penalty needs.
+            net, report = Dinov2Model.from_pretrained(
+                source, use_safetensors=True, output_loading_info=True, attn_implementation="eager"
+            )
             if report["missing_keys"]:
                 raise ValueError("it holds another kind of model")
         self.patch = net.config.patch_size

@@ -32,7 +32,7 @@ def test_the_default_recipe_fills_its_run_folder(tmp_path):
 
     tags = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tags()
     assert logged | {"eval/sliced_wasserstein"} <= set(tags["scalars"])
-    assert set(tags["images"]) == {"reals", "samples", "Images/real", "Images/generated"}
+    assert set(tags["images"]) == {"reals", "samples", "nearest", "Images/real", "Images/generated"}
     assert {"config/text_summary", "custom_scalars__config__"} <= set(tags["tensors"])
 
 

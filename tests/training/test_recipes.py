@@ -13,6 +13,7 @@ from gan_ddp.training import previews
 SHORT = ["train.steps=4", "train.device=cpu", "train.threads=1", "eval.every=0"]
 # These two are dcgan and stylegan3_r, with other numbers.
 RECIPES = [recipe for recipe in list_recipes() if recipe not in ("quickstart", "stylegan3_t")]
+ACCUMULATING = ("dcgan", "stylegan2_ada", "cyclegan")  # It doubles the time to trace.
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -24,9 +25,11 @@ def test_replayed_on_one_rank_it_equals_eager_bit_for_bit(tmp_path, recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_on_two_ranks_with_accumulation_a_killed_replayed_run_ends_as_an_unbroken_eager_one(tmp_path, recipe):
-    options = [*narrowed(recipe), *SHORT, "train={precision: fp32, batch_size: 8, micro_batch_size: 2}"]
+def test_on_two_ranks_a_killed_replayed_run_ends_as_an_unbroken_eager_one(tmp_path, recipe):
+    options = [*narrowed(recipe), *SHORT, "train.precision=fp32"]
     options.append("data.resolution=[16,24]")  # The test above is on squares.
+    if recipe in ACCUMULATING:
+        options.append("train={batch_size: 8, micro_batch_size: 2}")
     whole = train(tmp_path / "whole", ranks=2, base=["--config", recipe, *options])
     assert_identical(kill_and_resume(tmp_path / "broken", *options, "train.replay=true", ranks=2, recipe=recipe), whole)
     assert whole["step"] == 4

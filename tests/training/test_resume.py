@@ -101,7 +101,7 @@ def test_changes_that_would_spoil_the_run_are_refused_by_name(tmp_path):
         "run.init_from=x",
     ]:
         assert change.split("=")[0] in start(tmp_path, "train.steps=9", change).expect(2)
-    assert "data.source" in start(tmp_path, "train.steps=9", "data.args.seed=1", ranks=2).expect(2)
+    assert "data.args.seed" in start(tmp_path, "train.steps=9", "data.args.seed=1", ranks=2).expect(2)
     assert saved_steps(tmp_path) == [6]
     assert (tmp_path / "config.yaml").read_text() == config
 
