@@ -56,7 +56,7 @@ class Previewer:
 
     @torch.no_grad()
     def _draw(self, generator: nn.Module) -> tuple[Tensor, int] | None:
-        """The grid's pictures and its columns, from the same inputs each time. From noise and with labels, each column is a class."""
+        """The grid's pictures and its columns, from the same inputs each time. With labels, a column is a class."""
         probe, classes = self._probe, min(self._num_classes, _MOST_GRID_CLASSES)
         columns = classes * math.ceil(_GRID_SIDE / classes) if classes else _GRID_SIDE
         count = probe.count(columns * _GRID_SIDE if probe.task.from_noise else 2 * _GRID_SIDE)
