@@ -100,7 +100,8 @@ class Head(nn.Module):
     def __init__(self, widths: list[int], num_classes: int, batch_norm: bool = True) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(DownBlock(narrow, wide, batch_norm) for narrow, wide in pairwise(widths))
-        self.score = spectral_norm(nn.Conv2d(widths[-1], 1, 4, bias=False))
+        self.score = nn.Conv2d(widths[-1], 1, 4, bias=False)
+        spectral_norm(self.score)
         self.embed = nn.Embedding(num_classes, widths[-1]) if num_classes else None
         if self.embed is not None:
             nn.init.normal_(self.embed.weight, std=0.02)
@@ -117,9 +118,10 @@ class Head(nn.Module):
 class DownBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, batch_norm: bool) -> None:
         super().__init__()
-        conv = nn.Conv2d(inputs, outputs, 4, 2, 1, bias=not batch_norm)
-        # Batch norm would cancel both a bias and spectral norm.
-        self.conv, self.norm = (conv, nn.BatchNorm2d(outputs)) if batch_norm else (spectral_norm(conv), None)
+        self.conv = nn.Conv2d(inputs, outputs, 4, 2, 1, bias=not batch_norm)
+        self.norm = nn.BatchNorm2d(outputs) if batch_norm else None
+        if not batch_norm:  # Batch norm would cancel both a bias and spectral norm.
+            spectral_norm(self.conv)
 
     def forward(self, x: Tensor, parts: int) -> Tensor:
         x = conv2d(x, self.conv.weight, self.conv.bias, stride=2, padding=1)
