@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from signal import SIGHUP, SIGKILL, SIGTERM
+from signal import SIG_DFL, SIGHUP, SIGKILL, SIGTERM, signal
 
 import numpy as np
 import psutil
@@ -122,6 +122,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
+    signal(SIGHUP, SIG_DFL)  # Under nohup, the ranks would rightly ignore it.
     chance, tally = random.Random(args.seed), Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
         calm, rough = Path(folder) / "calm", Path(folder) / "rough"
