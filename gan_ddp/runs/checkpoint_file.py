@@ -64,8 +64,8 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def read_checkpoint(path: Path, spooled: bool = False) -> dict[str, Any]:
-    """`spooled` leaves its tensors on disk until they are read."""
+def read_checkpoint(path: Path, spooled: bool = False, device: str = "cpu") -> dict[str, Any]:
+    """`spooled` leaves its tensors on disk until they are read. On the `meta` device they take no memory either."""
     try:
         file = path.open("rb")
     except OSError as error:
@@ -80,7 +80,7 @@ def read_checkpoint(path: Path, spooled: bool = False) -> dict[str, Any]:
             if (member := archive.testzip()) is not None:
                 raise zipfile.BadZipFile(f"wrong checksum in {member}")
             file.seek(0)
-            state = torch.load(file, map_location=spool.keep_storage if spool else "cpu", weights_only=True)
+            state = torch.load(file, map_location=spool.keep_storage if spool else device, weights_only=True)
         except pickle.UnpicklingError as error:
             raise UserError(f"{path} holds more than tensors and plain values, so it was not loaded.") from error
         except MemoryError:

@@ -72,7 +72,7 @@ def _stored_config(folder: Path) -> dict[str, Any] | None:
     with suppress(OSError):  # Opening the folder reports all that is wrong with it.
         for path in [*reversed(list_checkpoints(folder)), folder / "checkpoints" / "best.pt"]:
             with suppress(UserError):
-                return upgraded(read_checkpoint(path)["config"])
+                return upgraded(read_checkpoint(path, device="meta")["config"])
     return None
 
 
