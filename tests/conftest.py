@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -7,6 +8,10 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 _cache = tempfile.TemporaryDirectory(prefix="gan_ddp-tests-", ignore_cleanup_errors=True)
 os.environ["GAN_DDP_CACHE"] = _cache.name
+# A background job or nohup ignores these, and so would the ranks that the tests send them to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(items):

@@ -21,7 +21,7 @@ import gan_ddp
 from gan_ddp.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-PATIENCE = 180  # Seconds. It only bounds a hang.
+PATIENCE = 420  # Seconds. It only bounds a hang, and compiling on a busy machine takes minutes.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     ["gan_ddp.training.launch", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard", "timm", "pytest"]
