@@ -82,6 +82,7 @@ def test_an_infinite_gradient_is_skipped_as_in_an_eager_update(tmp_path, precisi
     assert 0 < metrics(tmp_path / "replayed")[-1]["skipped_updates"] < 0.5
 
 
+@pytest.mark.long
 def test_compiled_updates_match_eager_ones_under_penalties_and_resume_exactly(tmp_path):
     options = [*TOY, "train.precision=fp64", "model.args.noise=0.1", "loss.regularizers.gradient_penalty.weight=1"]
     profiled = ["train.compile=true", "train.profile=true"]
