@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -17,6 +18,7 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 def pytest_collection_modifyitems(items):
     import torch
 
+    gc.freeze()  # Collections need not search all that has been imported, again and again.
     items.sort(key=lambda item: not item.get_closest_marker("long"))
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():

@@ -1,5 +1,6 @@
 """Real ranks that start at once: they are forked from a process that has already imported torch."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -82,6 +83,7 @@ def wait_until(condition):
 
 
 def _be_rank(function, args, environment, log):
+    gc.freeze()  # Or a collection would copy every page of what was imported before the fork.
     os.environ.clear()
     os.environ.update(environment)
     with log.open("w") as file:
