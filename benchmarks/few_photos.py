@@ -25,10 +25,11 @@ class ViT(nn.Module):
         from transformers import ViTModel
 
         super().__init__()
-        self.net = ViTModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False).bfloat16()
+        self.net = ViTModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.net(F.interpolate(images, 224, mode="bicubic").bfloat16()).last_hidden_state[:, 0].float()
+        images = F.interpolate(images, 128, mode="bicubic")  # A third of the work of 224, for images of 64.
+        return self.net(images, interpolate_pos_encoding=True).last_hidden_state[:, 0]
 
 
 def gan_ddp(*arguments: object) -> str:

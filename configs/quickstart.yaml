@@ -1,14 +1,14 @@
-# What runs when no recipe is named: a small DCGAN, tuned to make recognisable clothes in minutes on two CPU cores.
+# What runs when no recipe is named: small nets, tuned to make recognisable clothes in minutes on two CPU cores.
 data:
   resolution: 32
 model:
-  name: dcgan
+  name: infogan
   args: {width: 32}
 optim:
-  generator: {name: adam, lr: 1.0e-3, betas: [0.5, 0.99]}
-  discriminator: {name: adam, lr: 1.0e-3, betas: [0.5, 0.99]}
+  generator: {name: adam, lr: 2.0e-3, betas: [0.0, 0.99]}
+  discriminator: {name: adam, lr: 2.0e-3, betas: [0.0, 0.99]}
 train:
-  steps: 2500
+  steps: 3000
   batch_size: 64
 log:
   every: 100

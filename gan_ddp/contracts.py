@@ -77,6 +77,14 @@ class Discriminator(Protocol):
     def __call__(self, x: Tensor, labels: Tensor | None, parts: int = 1) -> Any: ...
 
 
+class Guessing(Protocol):
+    """A D that, asked to `guess`, gives a dict whose "guesses" hold each image's "latent" and small "thumbnail"."""
+
+    makes_guesses: bool
+
+    def __call__(self, x: Tensor, labels: Tensor | None, guess: bool) -> Mapping[str, Any]: ...
+
+
 @runtime_checkable
 class AdversarialLoss(Protocol):
     """Maps one head's logits to a mean.
@@ -153,6 +161,10 @@ def takes_parts(discriminator: Any) -> bool:
 
 def needs_parts(discriminator: Any) -> bool:
     return bool(getattr(discriminator, "needs_parts", False))
+
+
+def makes_guesses(discriminator: Any) -> bool:
+    return bool(getattr(discriminator, "makes_guesses", False))
 
 
 def observes_batches(generator: Any) -> bool:

@@ -68,6 +68,8 @@ class Request:
     def _merged(self, precedent: Precedent, draft: Config | None) -> Config:
         name = self.recipe or precedent.recipe or (DEFAULT_RECIPE if self.file is None else None)
         recipe = read_recipe(name, draft.run.edition if draft else precedent.edition) if name else {}
+        if name == DEFAULT_RECIPE and draft and draft.model.name != recipe["model"]["name"]:
+            recipe = read_recipe(name, edition=1)  # Today's rates suit only its own nets.
         values: dict[str, Any] = {"run": {"edition": precedent.edition, "recorded_recipe": name}}
         for part in [*parts_that_apply(recipe, draft), *precedent.settings, *parts_that_apply(self.file or {}, draft)]:
             _lay_over(values, [part])

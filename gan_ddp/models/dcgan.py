@@ -28,7 +28,7 @@ def build(
     generator = Generator(latent_dim, widths[::-1], channels, num_classes, base)
     nets = generator, Discriminator(widths, channels, num_classes, base)
     for net in nets:
-        net.apply(_initialise)
+        net.apply(initialise)
     return nets
 
 
@@ -97,7 +97,7 @@ class DownBlock(nn.Module):
         return F.leaky_relu(x, 0.2, inplace=True)
 
 
-def _initialise(layer: nn.Module) -> None:
+def initialise(layer: nn.Module) -> None:
     if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
         nn.init.normal_(layer.weight, 0.0, 0.02)
     elif isinstance(layer, nn.BatchNorm2d):

@@ -15,6 +15,7 @@ from gan_ddp.models import (
     dcgan,
     esrgan,
     few_photos,
+    infogan,
     pix2pix,
     r3gan,
     sngan,
@@ -27,6 +28,7 @@ MODELS: Registry[tuple[nn.Module, nn.Module]] = Registry(
     "model",
     {
         "dcgan": dcgan.build,
+        "infogan": infogan.build,
         "wgan_gp": wgan_gp.build,
         "sngan": sngan.build,
         "biggan": biggan.build,

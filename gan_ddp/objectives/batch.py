@@ -58,17 +58,19 @@ class Verdict(NamedTuple):
 
     heads: list[Tensor]  # The logits of each scale or head: N, or N x patches.
     features: list[Tensor]
+    guesses: Mapping[str, Tensor] = {}  # See `contracts.Guessing`.
 
     @classmethod
     def of(cls, result: Any, count: int) -> "Verdict":
         features: Any = None
         if isinstance(result, Mapping) and "logits" in result:
-            result, features = result["logits"], result.get("features")
-        elif isinstance(result, tuple) and len(result) == 2:
+            verdict = cls.of((result["logits"], result.get("features")), count)
+            return verdict._replace(guesses=result.get("guesses", {}))
+        if isinstance(result, tuple) and len(result) == 2:
             result, features = result
         features = [features] if isinstance(features, Tensor) else list(features or ())
         if isinstance(result, list) and result:
-            heads, inner = zip(*(cls.of(each, count) for each in result), strict=True)
+            heads, inner, _ = zip(*(cls.of(each, count) for each in result), strict=True)
             return cls([head for some in heads for head in some], [each for some in inner for each in some] + features)
         if isinstance(result, Tensor) and result.numel() == count:
             return cls([widen(result).reshape(count)], features)
@@ -87,8 +89,12 @@ class Verdict(NamedTuple):
         return means[0] if len(means) == 1 else torch.stack(means).mean(0)
 
     def halves(self) -> tuple["Verdict", "Verdict"]:
-        heads, features = ([each.chunk(2) for each in tensors] for tensors in self)
-        first, second = (Verdict([each[at] for each in heads], [each[at] for each in features]) for at in (0, 1))
+        heads, features = ([each.chunk(2) for each in tensors] for tensors in (self.heads, self.features))
+        guesses = {name: each.chunk(2) for name, each in self.guesses.items()}
+        first, second = (
+            Verdict([each[at] for each in heads], [each[at] for each in features], {n: guesses[n][at] for n in guesses})
+            for at in (0, 1)
+        )
         return first, second
 
 

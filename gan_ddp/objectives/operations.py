@@ -169,7 +169,8 @@ class DiscriminatorOperation(_Operation):
             "score/fake": fake.mean(),
             "score/accuracy": (real > fake).float().mean(),
         }
-        return {"loss/d": adversarial}
+        further = self.task.discriminator_terms(scene)
+        return {"loss/d": adversarial} | {f"loss/{name}": term for name, term in further.items()}
 
     def _generate(self, G: Net, batch: Batch) -> Tensor:
         with torch.set_grad_enabled(batch.keep_fakes):

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gan_ddp.config.schema import DataConfig, PositiveCount
-from gan_ddp.contracts import Side, call, returns_styles, takes_parts
+from gan_ddp.config.schema import DataConfig, NonNegative, PositiveCount
+from gan_ddp.contracts import Side, call, makes_guesses, returns_styles, takes_parts
 from gan_ddp.data import TrainingSet, open_data
 from gan_ddp.distributed.global_mean import widen
 from gan_ddp.distributed.group import Group
@@ -44,6 +45,10 @@ class Task(nn.Module):
 
     def generator_terms(self, scene: "Scene") -> dict[str, Tensor]:
         """Weighted means that join G's adversarial loss. Each is logged as `loss/NAME`."""
+        return {}
+
+    def discriminator_terms(self, scene: "Scene") -> dict[str, Tensor]:
+        """Likewise for D's."""
         return {}
 
     def adversarial_weight(self, scene: "Scene", adversarial: Tensor, terms: dict[str, Tensor]) -> float | Tensor:
@@ -86,13 +91,15 @@ class Task(nn.Module):
 
 
 class Generate(Task):
-    """Samples from noise."""
+    """Samples from noise. The two weights are those of the errors of a D that is `contracts.Guessing`."""
 
     from_noise, paired = True, False
 
-    def __init__(self, latent_dim: PositiveCount | None = None) -> None:
+    def __init__(
+        self, latent_dim: PositiveCount | None = None, latent_guess: NonNegative = 1, thumbnail_guess: NonNegative = 10
+    ) -> None:
         super().__init__()
-        self.latent_dim = latent_dim
+        self.latent_dim, self.latent_guess, self.thumbnail_guess = latent_dim, latent_guess, thumbnail_guess
 
     def prepare(self, G: Any, batch: Batch) -> Batch:
         if not isinstance(latent_dim := self.latent_dim or getattr(G, "latent_dim", None), int):
@@ -103,6 +110,33 @@ class Generate(Task):
 
     def generate(self, G: Any, batch: Batch) -> Tensor:
         return call(G, batch.latents, batch.labels)
+
+    def discriminate(self, D: Any, samples: Tensor, batch: Batch) -> Any:
+        return call(D, samples, batch.labels, **({"guess": True} if makes_guesses(D) else {}))
+
+    def generator_terms(self, scene: "Scene") -> dict[str, Tensor]:
+        """G must let D tell its latents apart, so it cannot make one image of many (Chen et al., arXiv:1606.03657)."""
+        return {"g_latent": self._latent_error(scene)} if scene.verdict("fake").guesses else {}
+
+    def discriminator_terms(self, scene: "Scene") -> dict[str, Tensor]:
+        """To redraw a real image, D must keep sight of all of it (Liu et al., arXiv:2101.04775)."""
+        if not (guesses := scene.verdict("real").guesses):
+            return {}
+        thumbnail = guesses["thumbnail"]
+        error = F.mse_loss(thumbnail, F.adaptive_avg_pool2d(scene.batch.reals, thumbnail.shape[2:]))
+        return {"d_latent": self._latent_error(scene), "d_thumbnail": self.thumbnail_guess * error}
+
+    def pretraining_terms(self, scene: "Scene") -> dict[str, Tensor]:
+        return {}
+
+    def _latent_error(self, scene: "Scene") -> Tensor:
+        guess, latents = scene.verdict("fake").guesses["latent"], scene.batch.latents
+        if guess.shape != latents.shape:
+            raise UserError(
+                f"The discriminator guesses latents of {guess.shape[1]} numbers, and the generator takes "
+                f"{latents.shape[1]}. Set model.args.latent_dim={latents.shape[1]}, or another model.name."
+            )
+        return self.latent_guess * F.mse_loss(guess, latents)
 
     def preview(self, G: Any, batch: Batch) -> list[Tensor]:
         return [self.infer(G, batch)]

@@ -81,7 +81,8 @@ class Launch:
         with console.outliving_readers(), self._cleanup as cleanup:
             device, timeout = self._config.train.device, self._config.train.timeout_seconds
             world = cleanup.enter_context(join_world(device, timeout, share_gpus=self._config.strategy.name == "redis"))
-            self._config = settle(self._config, world, own_generator=self._supplied.generator is not None)
+            own_nets = self._supplied.generator is not None, self._supplied.discriminator is not None
+            self._config = settle(self._config, world, *own_nets)
             cleanup.enter_context(explaining_exhaustion(self._config))
             cleanup.enter_context(tuned(self._config.train, world, sharded=self._config.strategy.name == "fsdp"))
             cleanup.callback(self.folder.release)

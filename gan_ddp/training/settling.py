@@ -10,7 +10,7 @@ from gan_ddp import console
 from gan_ddp.config.editions import upgraded
 from gan_ddp.config.interpolation import escaped
 from gan_ddp.config.loading import Precedent, Request
-from gan_ddp.config.recipes import list_recipes
+from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config, ModelConfig
 from gan_ddp.distributed.group import Group
@@ -21,17 +21,19 @@ from gan_ddp.stored.description import Description, require_trust
 from gan_ddp.stored.loading import read_model
 from gan_ddp.tasks import TASKS
 
-_FIRST_DEFAULT_RECIPE = "edition1/quickstart"
 _SHAPING = ("name", "scale", "latent_dim")  # A built-in task's other arguments are the recipe's to choose.
 
 
-def settle(config: Config, world: Group, own_generator: bool = False) -> Config:
+def settle(config: Config, world: Group, own_generator: bool = False, own_discriminator: bool = False) -> Config:
     """All ranks call this. Only the leader looks at files, and nothing is written."""
     world.together(lambda: _check_file_names(config))
     request: Request | None = config._request
     if request is None or request.resolve() != config:  # It was made or changed in Python, so all of it is the user's.
         request = Request(None, escaped(config.model_dump(exclude_unset=True)), [], config.run.dir)
     precedent = world.on_leader(lambda: _find_precedent(config, request, own_generator))
+    if (own_generator or own_discriminator) and config.run.recorded_recipe == DEFAULT_RECIPE:
+        # Its nets work only as a pair.
+        precedent = replace(precedent, settings=[{"model": {"name": ModelConfig().name}}, *precedent.settings])
     same_folder = {"run": {"dir": escaped(config.run.dir)}}
     return replace(request, overrides=[*request.overrides, same_folder]).resolve(precedent)
 
@@ -91,8 +93,9 @@ def _as_config(model: Description) -> dict[str, Any]:
 def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request: Request) -> Precedent:
     """A user who chose a recipe or a model keeps it, and only the same model takes the stored one's arguments."""
     name, task = stored["model"]["name"], stored["task"]
-    file_implies_it = request.file is not None and name == ModelConfig().name
-    if chosen := bool(request.recipe or request.sets("model.name") or file_implies_it):
+    is_dcgan = name == ModelConfig().name  # Which a file implies, and which the default recipe had in version 0.1.0.
+    names_others = request.recipe is not None and not (is_dcgan and request.recipe == DEFAULT_RECIPE)
+    if chosen := names_others or request.sets("model.name") or (is_dcgan and request.file is not None):
         if not _same_nets(name, config.model.name):
             return Precedent()
         name = config.model.name
@@ -108,8 +111,7 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
         elif is_import_path(task["name"]):
             require_trust(task["name"], config.run.trust_code or task["name"] == config.task.name)
             settings.append({"task": task})
-    is_known = recipe in (*list_recipes(), _FIRST_DEFAULT_RECIPE)
-    return Precedent(recipe=recipe if is_known and not chosen else None, settings=escaped(settings))
+    return Precedent(recipe=recipe if recipe in list_recipes() and not chosen else None, settings=escaped(settings))
 
 
 def _recipe_for(model: Description) -> str | None:
@@ -117,7 +119,7 @@ def _recipe_for(model: Description) -> str | None:
     if model.recipe is not None:
         return model.recipe
     if model.name == "dcgan":  # Version 0.1.0 fine-tuned these with no recipe named.
-        return _FIRST_DEFAULT_RECIPE
+        return DEFAULT_RECIPE
     return next((recipe for recipe in list_recipes() if _same_nets(recipe, model.name)), None)
 
 

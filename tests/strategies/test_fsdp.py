@@ -65,7 +65,7 @@ def compare_recipes():
 
     coarser = "strategy={name: fsdp, block_megabytes: 0.01}"
     with join_world("cpu") as world:
-        for recipe in sorted({*list_recipes()} - {"quickstart"}):
+        for recipe in list_recipes():
             print(recipe, flush=True)
             torch.testing.assert_close(trained(recipe, coarser), trained(recipe), rtol=1e-7, atol=1e-7)
 

@@ -11,8 +11,7 @@ from gan_ddp.evaluation import sampling
 from gan_ddp.training import previews
 
 SHORT = ["train.steps=4", "train.device=cpu", "train.threads=1", "eval.every=0"]
-# These two are dcgan and stylegan3_r, with other numbers.
-RECIPES = [recipe for recipe in list_recipes() if recipe not in ("quickstart", "stylegan3_t")]
+RECIPES = [recipe for recipe in list_recipes() if recipe != "stylegan3_t"]  # It is stylegan3_r with other numbers.
 ACCUMULATING = ("dcgan", "stylegan2_ada", "cyclegan")  # It doubles the time to trace.
 
 

@@ -30,7 +30,7 @@ def trained(world, recipe, *overrides):
 
 
 def compare_recipes():
-    cases = [(recipe, *narrowed(recipe), "train.precision=fp64") for recipe in list_recipes() if recipe != "quickstart"]
+    cases = [(recipe, *narrowed(recipe), "train.precision=fp64") for recipe in list_recipes()]
     cases += [("sngan", *narrowed("sngan"), "train.precision=bf16", "loss.regularizers.r1.gamma=1")]
     cases += [(None, *TOY, "model.name=awkward:build", *awkward.PARTS, "loss.regularizers.path_length.weight=1")]
     with join_world("cpu") as world:
