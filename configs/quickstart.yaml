@@ -4,9 +4,9 @@ data:
 model:
   name: infogan
   args: {width: 32}
-optim:
-  generator: {name: adam, lr: 2.0e-3, betas: [0.0, 0.99]}
-  discriminator: {name: adam, lr: 2.0e-3, betas: [0.0, 0.99]}
+optim:  # Without the decay, the weights grow until G's jitter shows in its images, and D wins.
+  generator: {name: adamw, lr: 2.0e-3, betas: [0.0, 0.99], weight_decay: 0.3}
+  discriminator: {name: adamw, lr: 2.0e-3, betas: [0.0, 0.99], weight_decay: 0.3}
 train:
   steps: 3000
   batch_size: 64
