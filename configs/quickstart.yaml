@@ -5,8 +5,8 @@ model:
   name: infogan
   args: {width: 32}
 optim:  # Without the decay, the weights grow until G's jitter shows in its images, and D wins.
-  generator: {name: adamw, lr: 2.0e-3, betas: [0.0, 0.99], weight_decay: 0.3}
-  discriminator: {name: adamw, lr: 2.0e-3, betas: [0.0, 0.99], weight_decay: 0.3}
+  generator: {name: adamw, lr: 2.0e-3, betas: [0.0, 0.99], weight_decay: 0.2}
+  discriminator: {name: adamw, lr: 2.0e-3, betas: [0.0, 0.99], weight_decay: 0.2}
 train:
   steps: 3000
   batch_size: 64
