@@ -122,8 +122,8 @@ class Generate(Task):
         """To redraw a real image, D must keep sight of all of it (Liu et al., arXiv:2101.04775)."""
         if not (guesses := scene.verdict("real").guesses):
             return {}
-        thumbnail = guesses["thumbnail"]
-        error = F.mse_loss(thumbnail, F.adaptive_avg_pool2d(scene.batch.reals, thumbnail.shape[2:]))
+        height, width = guesses["thumbnail"].shape[2:]
+        error = F.mse_loss(guesses["thumbnail"], F.adaptive_avg_pool2d(scene.batch.reals, (height, width)))
         return {"d_latent": self._latent_error(scene), "d_thumbnail": self.thumbnail_guess * error}
 
     def pretraining_terms(self, scene: "Scene") -> dict[str, Tensor]:

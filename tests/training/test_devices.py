@@ -84,9 +84,7 @@ def step_eagerly_and_replayed(recipe, device):
         assert trainer.statistics.means(world)["skipped_updates"] == 0
 
 
-@pytest.mark.parametrize(
-    ("recipe", "device"), [("dcgan", "cpu"), *map(on_cuda, list_recipes())]
-)
+@pytest.mark.parametrize(("recipe", "device"), [("dcgan", "cpu"), *map(on_cuda, list_recipes())])
 def test_steps_replay_and_never_wait_for_the_device(recipe, device):
     Job(step_eagerly_and_replayed, recipe, device).expect(0)
 

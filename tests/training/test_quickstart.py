@@ -26,7 +26,9 @@ def stock_outputs(D, x, labels):
     return outputs[:, 0] + (description * D.embed(labels)).sum(1), outputs[:, 1:6], outputs[:, 6:]
 
 
-@pytest.mark.parametrize(("weights", "latent", "thumbnail"), [({}, 1, 10), ({"latent_guess": 3, "thumbnail_guess": 2}, 3, 2)])
+@pytest.mark.parametrize(
+    ("weights", "latent", "thumbnail"), [({}, 1, 10), ({"latent_guess": 3, "thumbnail_guess": 2}, 3, 2)]
+)
 def test_both_losses_and_their_gradients_are_the_formulas(weights, latent, thumbnail):
     torch.manual_seed(0)
     G, D = (net.double() for net in get_model("infogan", (24, 40), 3, 2, width=6, latent_dim=5, hidden=7))
