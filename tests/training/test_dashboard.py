@@ -94,7 +94,7 @@ def test_hyperparameters_are_those_of_the_last_launch(tmp_path):
     launch(tmp_path, 10, [20], "optim.generator.lr=1e-8")
     settings = hyperparameters(tmp_path)
     assert settings["optim.generator.lr"].number_value == 1e-8
-    assert settings["optim.generator.betas"].string_value == "[0.5, 0.99]"
+    assert settings["optim.generator.betas"].string_value == "[0.0, 0.99]"
     assert not {"run.dir", "log.every", "run.init_from"} & set(settings)
 
 
@@ -109,5 +109,5 @@ def test_a_run_begun_with_only_the_plain_tags_gains_the_rest(tmp_path):
     events = board(tmp_path)
     assert steps_of(events.Scalars("Losses/d")) == [10, 20, 35, 40]
     assert steps_of(events.Images("Images/real")) == [1]
-    assert hyperparameters(tmp_path)["model.name"].string_value == "dcgan"
+    assert hyperparameters(tmp_path)["model.name"].string_value == "infogan"
     assert {"penalty/r1"} in charts(tmp_path)

@@ -40,7 +40,7 @@ def test_beta2_burns_in_and_lazy_regularisation_corrects_adam():
     assert [rates.options("generator", step)["betas"][1] for step in (1, 2, 4, 6)] == pytest.approx(
         [0.9, 0.9225, 0.99, 0.99]
     )
-    lazy = schedule("loss.regularizers.path_length.every=4")
+    lazy = schedule("loss.regularizers.path_length.every=4", "model.name=dcgan")
     assert lazy.options("generator", 1) == {"lr": 2 * 0.8, "betas": (0.5**0.8, 0.99**0.8)}
     assert lazy.options("discriminator", 1) == {"lr": 1e-3, "betas": (0.5, 0.99)}
 
