@@ -33,7 +33,7 @@ def compare(recipe: str, overrides: list[str], rivals: dict[str, Callable[[], Ab
 def main() -> None:
     stock = {"stock 4x4 convolutions": partial(patch.object, convolution, "_is_cpu_halving", lambda *_: False)}
     compare("dcgan", ["train.batch_size=32"], stock)
-    compare("quickstart", ["train.batch_size=32", "data.channels=1"], stock)
+    compare("dcgan", ["train.batch_size=32", "data.channels=1", "data.resolution=32", "model.args.width=32"], stock)
     stock = {"stock weight gradients": partial(patch.object, convolution, "_lacks_weight_kernel", lambda _: False)}
     compare("stylegan2_ada", ["train.batch_size=2", "model.args.width=256", "loss.regularizers=null"], stock)
     blurs = {f"a blur by {name}": partial(blurring.using, name) for name in ("slices", "pools")}
