@@ -6,6 +6,7 @@ The task `generate` adds their errors to the losses.
 
 import math
 from itertools import pairwise
+from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -62,7 +63,9 @@ class Discriminator(nn.Module):
         super().__init__()
         self.thumbnail_shape = (channels, 2 * base[0], 2 * base[1])
         self.output_sizes = [1, latent_dim, math.prod(self.thumbnail_shape)]
-        self.stem = nn.Conv2d(channels, widths[0], 4, 2, 1, bias=False)
+        # Without this bias, the norms would hide an image's contrast from D, and G's colours would fade.
+        self.stem = nn.Conv2d(channels, widths[0], 4, 2, 1)
+        nn.init.zeros_(cast(Tensor, self.stem.bias))
         self.blocks = nn.ModuleList(DownBlock(narrow, wide) for narrow, wide in pairwise(widths))
         self.describe = nn.Linear(math.prod(base) * widths[-1], hidden)
         # One layer for all three, so that DDP finds no unused weights when only the score is asked for.
@@ -74,7 +77,7 @@ class Discriminator(nn.Module):
     def forward(
         self, x: Tensor, labels: Tensor | None = None, parts: int = 1, guess: bool = False
     ) -> Tensor | dict[str, Tensor | dict[str, Tensor]]:
-        x = conv2d(x, self.stem.weight, stride=2, padding=1, slope=0.2)
+        x = conv2d(x, self.stem.weight, self.stem.bias, stride=2, padding=1, slope=0.2)
         for block in self.blocks:
             x = block(x)
         description = F.leaky_relu(self.describe(x.permute(0, 2, 3, 1).flatten(1)), 0.2)

@@ -57,6 +57,15 @@ def test_unasked_d_gives_logits_alone_and_leaves_no_weight_unused():
     assert all(weight.grad is not None for net in (G, D) for weight in net.parameters())
 
 
+def test_d_can_tell_an_image_from_a_faded_copy():
+    torch.manual_seed(0)
+    _, D = get_model("infogan", 16, 3, width=8)
+    for weight in D.parameters():  # Large, or the norms' epsilon alone would show the contrast.
+        torch.nn.init.normal_(weight)
+    images = torch.rand(8, 3, 16, 16) * 2 - 1
+    assert not torch.allclose(D(images), D(images / 2), rtol=0.01)
+
+
 def test_a_generator_with_another_latent_is_refused_by_name():
     (G, _), (_, D) = (get_model("infogan", 16, 1, width=2, latent_dim=size) for size in (6, 1))
     with pytest.raises(gan_ddp.UserError, match=r"model\.args\.latent_dim=6"):
