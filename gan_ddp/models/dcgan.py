@@ -24,12 +24,17 @@ def build(
 ) -> tuple[nn.Module, nn.Module]:
     """Strided 4x4 convolutions with batch norm."""
     base, doublings = pyramid("dcgan", resolution)
-    widths = [width * min(2**level, 8) for level in range(doublings)]  # From half the resolution down to the base.
+    widths = level_widths(width, doublings)
     generator = Generator(latent_dim, widths[::-1], channels, num_classes, base)
     nets = generator, Discriminator(widths, channels, num_classes, base)
     for net in nets:
         net.apply(initialise)
     return nets
+
+
+def level_widths(width: int, doublings: int) -> list[int]:
+    """From half the resolution down to the base."""
+    return [width * min(2**level, 8) for level in range(doublings)]
 
 
 class Generator(nn.Module):

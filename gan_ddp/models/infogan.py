@@ -30,7 +30,7 @@ def build(
 ) -> tuple[nn.Module, nn.Module]:
     """D has half of G's channels, as a step passes through it three times and through G once."""
     base, doublings = pyramid("infogan", resolution)
-    widths = [width * min(2**level, 8) for level in range(doublings)]
+    widths = dcgan.level_widths(width, doublings)
     generator = Generator(latent_dim, hidden, widths[::-1], channels, num_classes, base)
     halves = [math.ceil(each / 2) for each in widths]
     discriminator = Discriminator(latent_dim, hidden, halves, channels, num_classes, base)
