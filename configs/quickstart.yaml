@@ -4,6 +4,8 @@ data:
 model:
   name: infogan
   args: {width: 32}
+augment:  # Or D wins on specks that the eye cannot see.
+  name: noise
 optim:  # Without the decay, the weights grow until G's jitter shows in its images, and D wins.
   generator: {name: adamw, lr: 2.0e-3, betas: [0.0, 0.99], weight_decay: 0.2}
   discriminator: {name: adamw, lr: 2.0e-3, betas: [0.0, 0.99], weight_decay: 0.2}

@@ -1,5 +1,5 @@
 """Augmentations, for a loop of your own."""
 
-from gan_ddp.objectives.augmentation import AdaptiveAugmentation, Augmentation, DiffAugment
+from gan_ddp.objectives.augmentation import AdaptiveAugmentation, Augmentation, DiffAugment, InstanceNoise
 
-__all__ = ["AdaptiveAugmentation", "Augmentation", "DiffAugment"]
+__all__ = ["AdaptiveAugmentation", "Augmentation", "DiffAugment", "InstanceNoise"]

@@ -33,6 +33,17 @@ class Augmentation(nn.Module):
         return {}
 
 
+class InstanceNoise(Augmentation):
+    """Gaussian noise (Sønderby et al., arXiv:1610.04490). D cannot win on a flaw that is fainter than `sigma`."""
+
+    def __init__(self, sigma: NonNegative = 0.1) -> None:
+        super().__init__()
+        self.sigma = sigma
+
+    def forward(self, images: Tensor, draws: Draws) -> Tensor:
+        return images + self.sigma * draws.normal(*images.shape[1:])
+
+
 class DiffAugment(Augmentation):
     """DiffAugment (Zhao et al., 2020): every transform of the policy, on every image.
 
@@ -130,5 +141,6 @@ def _full_precision(images: Tensor) -> Iterator[Tensor]:
 
 
 AUGMENTATIONS: Registry[Augmentation] = Registry(
-    "augmentation", {"none": Augmentation, "diffaugment": DiffAugment, "ada": AdaptiveAugmentation}
+    "augmentation",
+    {"none": Augmentation, "noise": InstanceNoise, "diffaugment": DiffAugment, "ada": AdaptiveAugmentation},
 )

@@ -1,4 +1,4 @@
-"""What DiffAugment and ADA do to images."""
+"""What noise, DiffAugment and ADA do to images."""
 
 import math
 
@@ -14,7 +14,7 @@ from gan_ddp.objectives import ada
 from gan_ddp.objectives.ada_warp import warp
 from gan_ddp.objectives.augmentation import AUGMENTATIONS
 
-FULL = {"diffaugment": {}, "ada": {"probability": 0.8, "groups": list(ada.GROUPS)}}
+FULL = {"noise": {}, "diffaugment": {}, "ada": {"probability": 0.8, "groups": list(ada.GROUPS)}}
 each_augmentation = pytest.mark.parametrize("name", FULL)
 
 
@@ -90,11 +90,19 @@ def test_nothing_leaves_the_device(name):
     assert result.shape == images.grad.shape == images.shape
 
 
-@each_augmentation
+@pytest.mark.parametrize("name", ["diffaugment", "ada"])
 @pytest.mark.parametrize("shape", [(4, 2), (4, 2, 8, 8)])
 def test_other_data_than_images_is_refused(name, shape):
     with pytest.raises(UserError, match=r"augment\.name=none"):
         apply(build(name), torch.zeros(shape))
+
+
+@pytest.mark.parametrize(("args", "sigma"), [({}, 0.1), ({"sigma": 0.5}, 0.5)])
+@pytest.mark.parametrize("shape", [(3,), (2, 3, 4)])
+def test_noise_is_centred_and_independent_for_each_value(args, sigma, shape):
+    added = (apply(build("noise", **args), torch.ones(20_000, *shape)) - 1).flatten(1) / sigma
+    assert added.mean(0).abs().max() < 0.03
+    torch.testing.assert_close(added.T.cov(), torch.eye(added.shape[1]), rtol=0, atol=0.04)
 
 
 def test_blit_gives_every_symmetry_and_shift_and_nothing_else():

@@ -73,13 +73,13 @@ def test_a_generator_with_another_latent_is_refused_by_name():
 
 
 def test_two_ranks_train_it_as_one_does_also_under_a_lazy_penalty(tmp_path):
-    base = [*SHORT, "train.sync_batchnorm=true", "loss.regularizers.r1.every=2", "augment.name=diffaugment"]
+    base = [*SHORT, "train.sync_batchnorm=true", "loss.regularizers.r1.every=2"]
     assert_same_weights(train(tmp_path / "two", ranks=2, base=base), train(tmp_path / "one", base=base), 1e-7)
     assert {"loss/d_latent", "loss/d_thumbnail", "loss/g_latent"} <= metrics(tmp_path / "two")[-1].keys()
 
 
 def settings(config):
-    return config.model_dump(include={"model", "optim", "train"})
+    return config.model_dump(include={"model", "augment", "optim", "train"})
 
 
 @pytest.mark.parametrize("overrides", [["model.name=dcgan"], ["model.name=sngan"], ["model.name=toys:build"]])
