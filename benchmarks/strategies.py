@@ -1,4 +1,4 @@
-"""Compare the strategies on the default recipe, each with two workers; or lose and gain a Redis worker in mid-run.
+"""Compare the strategies on a small DCGAN, each with two workers; or lose and gain a Redis worker in mid-run.
 
 python benchmarks/strategies.py table | churn        # Linux; `table` needs an otherwise silent loopback
 """
@@ -21,7 +21,7 @@ import gan_ddp
 from gan_ddp.strategies.redis.private import PrivateRedis
 from gan_ddp.training.trainer import Trainer
 
-COMMON = ["train.threads=1", "train.device=cpu", "eval.every=0", "log.every=50"]
+COMMON = ["model.name=dcgan", "train.threads=1", "train.device=cpu", "eval.every=0", "log.every=50"]
 # All over TCP, as between nodes.
 RANKS_AND_OPTIONS = {
     "ddp": (2, []),
