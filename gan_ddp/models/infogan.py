@@ -18,6 +18,7 @@ from gan_ddp.models.layers import require_labels
 from gan_ddp.models.pyramid import pyramid
 
 _GROUPS = 8
+_REACH = 1.1  # A plain tanh never reaches black or white, and D would tell fakes by their backgrounds.
 
 
 def build(
@@ -40,18 +41,18 @@ def build(
 
 
 class Generator(nn.Module):
-    """DCGAN's, behind one hidden layer."""
+    """DCGAN's, behind two hidden layers."""
 
     def __init__(
         self, latent_dim: int, hidden: int, widths: list[int], channels: int, num_classes: int, base: tuple[int, int]
     ) -> None:
         super().__init__()
         self.latent_dim = latent_dim
-        self.hidden = nn.Linear(latent_dim, hidden)
+        self.mapping = nn.Sequential(nn.Linear(latent_dim, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU())
         self.body = dcgan.Generator(hidden, widths, channels, num_classes, base)
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
-        return self.body(F.relu(self.hidden(z)), labels)
+        return _REACH * self.body(self.mapping(z), labels)
 
 
 class Discriminator(nn.Module):

@@ -66,6 +66,16 @@ def test_d_can_tell_an_image_from_a_faded_copy():
     assert not torch.allclose(D(images), D(images / 2), rtol=0.01)
 
 
+def test_g_reaches_black_and_white_while_it_can_still_learn():
+    torch.manual_seed(0)
+    G, _ = get_model("infogan", 16, 1, width=8)
+    torch.nn.init.normal_(G.body.convs[-1].weight, std=0.2)
+    images = G(torch.randn(8, G.latent_dim))
+    assert images.min() < -1 and images.max() > 1
+    (slopes,) = torch.autograd.grad(images[images.abs() > 1].sum(), G.body.convs[-1].weight)
+    assert slopes.any()
+
+
 def test_a_generator_with_another_latent_is_refused_by_name():
     (G, _), (_, D) = (get_model("infogan", 16, 1, width=2, latent_dim=size) for size in (6, 1))
     with pytest.raises(gan_ddp.UserError, match=r"model\.args\.latent_dim=6"):
