@@ -10,7 +10,7 @@ optim:  # Without the decay, the weights grow until G's jitter shows in its imag
   generator: {name: adamw, lr: 2.0e-3, betas: [0.0, 0.99], weight_decay: 0.2}
   discriminator: {name: adamw, lr: 2.0e-3, betas: [0.0, 0.99], weight_decay: 0.2}
 train:
-  steps: 3000
+  steps: 2400
   batch_size: 64
 log:
   every: 100
