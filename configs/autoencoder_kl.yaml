@@ -1,5 +1,5 @@
 # The KL autoencoder of latent diffusion (Rombach et al., arXiv:2112.10752), at f=8. The rate is 4.5e-6 times the batch.
-# Departures: D steps before G, and results come from an averaged generator.
+# Departure: results come from an averaged generator.
 task: {name: autoencode, summed: true, kl: 1.0e-6, adversarial: 0.5, backbone: vgg16}
 data: {resolution: 256}
 model:
@@ -9,8 +9,7 @@ loss: {name: hinge}
 optim:
   generator: {name: adam, lr: 5.4e-5, betas: [0.5, 0.9]}
   discriminator: {name: adam, lr: 5.4e-5, betas: [0.5, 0.9]}
-train: {steps: 250000, pretrain_steps: 50000, batch_size: 12}
-eval: {batch_size: 16}
+train: {steps: 250000, pretrain_steps: 50000, batch_size: 12, g_first: true}
 
 fine_tuning:
   train.pretrain_steps: 0

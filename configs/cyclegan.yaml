@@ -1,5 +1,4 @@
 # CycleGAN (Zhu et al., arXiv:1703.10593): 200 epochs of 1,300 images. Give data.inputs, or a folder with trainA and trainB.
-# Departure: D steps before G, as in every recipe.
 task: {name: cycle, cycle: 10, identity: 5, pool: 50}
 data: {resolution: 256, jitter: 1.117, flip: true}
 model:
@@ -11,5 +10,7 @@ optim:
   discriminator: {name: adam, lr: 2.0e-4, betas: [0.5, 0.999]}
 schedule: {name: linear, hold: 0.5}
 ema: {half_life_images: 0}
-train: {steps: 260000, batch_size: 1}
-eval: {batch_size: 16}
+train: {steps: 260000, batch_size: 1, g_first: true, reuse_fakes: true}
+
+from_size:
+  64: {eval.features: auto}

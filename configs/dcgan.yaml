@@ -1,6 +1,6 @@
 # DCGAN: Radford et al., arXiv:1511.06434.
 # Departures: 64 base channels, as is usual, where the paper's figure has 128; normal latents, not uniform;
-# G's update reuses the fakes of D's; samples come from an averaged generator.
+# samples come from an averaged generator.
 data:
   resolution: 64
 model:
@@ -14,3 +14,6 @@ optim:
 train:
   steps: 20000
   batch_size: 128
+
+from_size:
+  128: {eval.features: auto}

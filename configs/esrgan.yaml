@@ -1,5 +1,5 @@
 # ESRGAN (Wang et al., arXiv:1809.00219): a million steps of G alone on L1, then 400,000 against D.
-# Departures: the first stage's rate is flat, and D steps before G. For Real-ESRGAN (arXiv:2107.10833), add
+# Departure: the first stage's rate is flat. For Real-ESRGAN (arXiv:2107.10833), add
 #   'task={degradation: realistic, turns: false, l1: 1, adversarial: 0.1}' model.args.discriminator=unet
 #   'task.layers={conv1_2: 0.1, conv2_2: 0.1, conv3_4: 1, conv4_4: 1, conv5_4: 1}'
 #   loss.name=non_saturating schedule.name=constant data.resolution=256 train.batch_size=48
@@ -14,8 +14,7 @@ optim:
   discriminator: {name: adam, lr: 1.0e-4, betas: [0.9, 0.99]}
 schedule: {name: step, at: [50000, 100000, 200000, 300000], factor: 0.5}
 ema: {half_life_images: 11085} # A decay of 0.999 a step.
-train: {steps: 1400000, pretrain_steps: 1000000, pretrain_lr: 2.0e-4, batch_size: 16}
-eval: {batch_size: 16}
+train: {steps: 1400000, pretrain_steps: 1000000, pretrain_lr: 2.0e-4, batch_size: 16, g_first: true, reuse_fakes: true}
 
 fine_tuning:
   train: {steps: 400000, pretrain_steps: 0}

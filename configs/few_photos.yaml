@@ -1,6 +1,6 @@
 # For 100 to 5,000 photos at 64 to 512 pixels: Projected GAN (Sauer et al., arXiv:2111.01007) with FastGAN's light G.
 # Departures: ResNet-18 for EfficientNet; a further head on the pixels, and no colour augmentation, which keep the
-# photos' colours; half the width; a quarter of the batch; G's update reuses the fakes of D's.
+# photos' colours; half the width; a quarter of the batch.
 data: {resolution: 256, flip: true}
 model:
   name: few_photos
@@ -11,7 +11,8 @@ optim:
   generator: {name: adam, lr: 1.0e-3, betas: [0.0, 0.99]}
   discriminator: {name: adam, lr: 1.0e-3, betas: [0.0, 0.99]}
 ema: {half_life_images: 20000}
-train: {steps: 20000, batch_size: 16, sync_batchnorm: true}
+train: {steps: 20000, batch_size: 16}
+eval: {features: auto}
 
 from_size:
   128:

@@ -13,5 +13,4 @@ optim:
   discriminator: {name: adam, lr: 2.0e-4, betas: [0.5, 0.999]}
 schedule: {name: linear, hold: 0.5}
 ema: {half_life_images: 0}
-train: {steps: 80000, batch_size: 1}
-eval: {batch_size: 16}
+train: {steps: 80000, batch_size: 1, reuse_fakes: true}

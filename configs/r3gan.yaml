@@ -23,7 +23,6 @@ train:
   batch_size: 512
   micro_batch_size: 64
   burn_in: 0.08
-  reuse_fakes: false
   fresh_reals: true
 
 from_size:
@@ -32,6 +31,7 @@ from_size:
     augment.final_probability: 0.3
     ema.final_half_life_images: 500000
     train: {steps: 976000, batch_size: 256}
+    eval.features: auto
   128:
     loss.regularizers: {r1: {gamma: 17, final_gamma: 1.7}, r2: {gamma: 17, final_gamma: 1.7}}
   256:

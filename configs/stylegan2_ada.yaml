@@ -20,13 +20,13 @@ ema: {half_life_images: 500000, rampup: 0.05}
 train:
   steps: 1562500
   batch_size: 64
-  reuse_fakes: true # The paper draws fresh latents for G's update.
 
 from_size:
   64:
     model.args.deviation_group: 8
     ema.half_life_images: 20000
     train.steps: 390625
+    eval.features: auto
   256:
     model.args.mapping_layers: 8
     loss.regularizers.r1.gamma: 1

@@ -17,11 +17,10 @@ ema: {half_life_images: 10000, rampup: 0.05}
 train:
   steps: 781250
   batch_size: 32
-  reuse_fakes: true # The paper draws fresh latents for G's update.
 
 from_size:
   32: {loss.regularizers.r1.gamma: 0.03125}
-  64: {loss.regularizers.r1.gamma: 0.125}
+  64: {loss.regularizers.r1.gamma: 0.125, eval.features: auto}
   128: {loss.regularizers.r1.gamma: 0.5}
   256: {loss.regularizers.r1.gamma: 2}
   512: {loss.regularizers.r1.gamma: 8}

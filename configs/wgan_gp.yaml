@@ -16,4 +16,6 @@ train:
   steps: 100000
   batch_size: 64
   d_steps: 5
-  reuse_fakes: true # The paper draws fresh latents for G's update.
+
+from_size:
+  64: {eval.features: auto}

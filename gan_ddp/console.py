@@ -13,6 +13,8 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from gan_ddp.errors import printable
+
 rank_zero_only.rank = int(os.environ.get("RANK", "0"))  # type: ignore[attr-defined]
 
 _console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -64,18 +66,23 @@ def outliving_readers() -> Iterator[None]:
 @rank_zero_only
 @outliving_readers()
 def say(message: str) -> None:
-    _console.print(message)
+    _console.print(printable(message))
 
 
 @rank_zero_only
 @outliving_readers()
 def warn(message: str) -> None:
-    _console.print(f"warning: {message}", style="yellow")
+    _console.print(f"warning: {printable(message)}", style="yellow")
 
 
 @outliving_readers()
 def report_error(message: str) -> None:
-    _console.print(f"error: {message}", style="red")
+    _console.print(f"error: {printable(message)}", style="red")
+
+
+def show(result: str) -> None:
+    """What a command was asked for, on standard output."""
+    print(printable(result))
 
 
 @contextmanager
@@ -105,7 +112,7 @@ class Task:
         self._done = self._done_at_start = done
         self._started = self._printed = time.monotonic()
         if bars is not None:
-            self._row = bars.add_task(description, total=total, completed=done, note="")
+            self._row = bars.add_task(printable(description), total=total, completed=done, note="")
 
     def advance(self, amount: int = 1, note: str | None = None) -> None:
         """Count work as done. A note replaces the text beside the bar, and always earns a plain line."""
@@ -113,7 +120,7 @@ class Task:
         if self._bars is not None:
             self._bars.advance(self._row, amount)
             if note is not None:
-                self._bars.update(self._row, note=note)
+                self._bars.update(self._row, note=printable(note))
         elif note is not None or time.monotonic() - self._printed > _SECONDS_BETWEEN_PLAIN_LINES:
             self._printed = time.monotonic()
             pace = (self._printed - self._started) / max(self._done - self._done_at_start, 1)

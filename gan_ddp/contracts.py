@@ -1,7 +1,7 @@
 """What the trainer asks of a user's parts. Nothing has to inherit from these; having the members is enough."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
@@ -112,6 +112,12 @@ class Advancing(Protocol):
 
     def advance(self, group: "Group", step: int, burn_in: float) -> dict[str, Tensor]:
         """Called on all ranks after each step. Returns scalars to log."""
+
+
+class SplitDependent(Protocol):
+    """A module that may compute something else when the batch is split. The start-up lines name what it returns."""
+
+    def split_dependence(self, batch_size: int, micro_sizes: Collection[int]) -> str | None: ...
 
 
 @runtime_checkable

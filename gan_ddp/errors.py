@@ -1,10 +1,13 @@
 """The ways a command fails on purpose."""
 
+import re
+import sys
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from itertools import accumulate
 
 _LONGEST_LISTING = 400
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(ValueError):
@@ -36,10 +39,15 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     return f"Choose from: {listing(ordered)}." if ordered else "There is nothing to choose from."
 
 
+def printable(text: str, one_line: bool = False) -> str:
+    """Names may hold what a terminal would obey, or bytes that are no text. Those are shown as Python writes them."""
+    return _CONTROLS.sub(lambda found: found[0] if found[0] == "\n" and not one_line else ascii(found[0])[1:-1], text)
+
+
 def listing(names: Sequence[str]) -> str:
     """As many of the names as fit in a few lines, and the number of the rest."""
     fitting = sum(length <= _LONGEST_LISTING for length in accumulate(len(name) + 2 for name in names))
-    shown = [name[:_LONGEST_LISTING] for name in names[: max(fitting, 1)]]
+    shown = [printable(name[:_LONGEST_LISTING], one_line=True) for name in names[: max(fitting, 1)]]
     return ", ".join(shown) + (f" and {more:,} more" if (more := len(names) - len(shown)) else "")
 
 
@@ -49,6 +57,11 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
 
     if not RequirementCache(module=module):
         raise UserError(f"{purpose} needs the '{extra}' extra. In the gan_ddp checkout, run: pip install '.[{extra}]'")
+
+
+def refuse_windows() -> None:
+    if sys.platform == "win32":
+        raise UserError("gan_ddp does not run on Windows itself, so use WSL: run `wsl --install`, and work inside it.")
 
 
 def first_line(error: BaseException) -> str:

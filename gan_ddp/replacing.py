@@ -1,7 +1,12 @@
 """No result destroys a different one: what stands in its place is moved aside."""
 
+import fcntl
 import filecmp
-from contextlib import suppress
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -17,10 +22,16 @@ class Replacer:
         self._root = root
         self._kept_in: Path | None = None
 
-    def make_way(self, path: Path, draft: Path) -> None:
-        """Move the file or flat folder at `path` aside, unless `draft` holds the same."""
-        if not path.exists() or _holds_nothing_else(path, draft):
-            return
+    def replace(self, path: Path, draft: Path) -> None:
+        """Put a file or a flat folder at `path`. What is there is moved aside, unless `draft` holds the same."""
+        with _taking_turns(path.parent):
+            if path.exists() and not _holds_nothing_else(path, draft):
+                self._move_aside(path)
+            elif path.is_dir():
+                shutil.rmtree(path)
+            draft.replace(path)
+
+    def _move_aside(self, path: Path) -> None:
         if self._kept_in is None:
             self._kept_in = self._new_folder()
             console.warn(
@@ -37,6 +48,21 @@ class Replacer:
                 (folder := self._root / REPLACED / str(number)).mkdir()
                 break
         return folder
+
+
+def draft_beside(path: Path) -> Path:
+    """A hidden name that no other command has, however long the result's is."""
+    return path.with_name(f".{uuid.uuid4().hex}.partial")
+
+
+@contextmanager
+def _taking_turns(folder: Path) -> Iterator[None]:
+    """The lock is on the folder itself, and so leaves no file among the results."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # Some network file systems lock no folders. Each file is still whole.
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _holds_nothing_else(old: Path, new: Path) -> bool:

@@ -2,7 +2,8 @@
 
 import argparse
 
-from gan_ddp.cli.arguments import add_model, add_value_range, path
+from gan_ddp import console
+from gan_ddp.cli.arguments import add_model, add_value_range, path, using_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,16 +19,17 @@ def run(args: argparse.Namespace) -> None:
     from gan_ddp.data.loading import data_config
     from gan_ddp.errors import UserError
     from gan_ddp.inference.applying import apply_model
-    from gan_ddp.stored.loading import choose_device, load_model
 
-    model = load_model(args.model, args.trust_code, choose_device(args.device))
-    if model.from_noise:
-        raise UserError(f"{args.model} makes images from noise, and takes none. Use `gan-ddp sample` or `project`.")
-    channels = model.input_shape[0]
-    source, out = args.source, args.out
-    as_trained = model.description.value_ranges if args.reverse else model.description.input_value_ranges
-    ends = data_config(value_range=args.value_range).value_range or as_trained
-    written, skipped = apply_model(model.generator, source, out, model.device, args.reverse, args.tile, channels, ends)
-    if not written:
-        raise UserError(f"No image in {source} could be read.")
-    print(f"Wrote {written:,} image(s) to {args.out}{f', and skipped {len(skipped):,}' if skipped else ''}")
+    with using_model(args) as model:
+        if model.from_noise:
+            raise UserError(f"{args.model} makes images from noise, and takes none. Use `gan-ddp sample` or `project`.")
+        channels = model.input_shape[0]
+        source, out = args.source, args.out
+        as_trained = model.description.value_ranges if args.reverse else model.description.input_value_ranges
+        ends = data_config(value_range=args.value_range).value_range or as_trained
+        written, skipped = apply_model(
+            model.generator, source, out, model.device, args.reverse, args.tile, channels, ends
+        )
+        if not written:
+            raise UserError(f"No image in {source} could be read.")
+        console.show(f"Wrote {written:,} image(s) to {args.out}{f', and skipped {len(skipped):,}' if skipped else ''}")

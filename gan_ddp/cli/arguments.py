@@ -3,12 +3,18 @@
 import argparse
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from gan_ddp import console
 from gan_ddp.config.loading import load_config
 from gan_ddp.config.schema import Resolution, read_resolution
 from gan_ddp.errors import UserError
+
+if TYPE_CHECKING:
+    from gan_ddp.stored.loading import Model
 
 
 def path(text: str) -> Path:
@@ -25,6 +31,20 @@ def add_loading(parser: argparse.ArgumentParser, device: bool = True) -> None:
     if device:
         parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
     parser.add_argument("--trust-code", action="store_true", help="follow an import path stored in MODEL")
+
+
+@contextmanager
+def using_model(args: argparse.Namespace) -> Iterator["Model"]:
+    """That of `add_model`. A run folder has several checkpoints, so this ends by saying which one it took."""
+    from gan_ddp.runs.checkpoint_file import BEST
+    from gan_ddp.stored.loading import choose_device, load_model
+
+    yield (model := load_model(args.model, args.trust_code, choose_device(getattr(args, "device", "cpu"))))
+    if step := model.description.step:
+        best = path(args.model) / "checkpoints" / BEST
+        console.show(
+            f"Used step {step} of {args.model}." + f" The run's best score is that of {best}." * best.is_file()
+        )
 
 
 def add_drawing(parser: argparse.ArgumentParser, default_class: str) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from gan_ddp import console
 from gan_ddp.cli.arguments import add_drawing, add_loading, path
 from gan_ddp.cli.evaluate import add_scoring, read_scoring
 
@@ -34,4 +35,4 @@ def run(args: argparse.Namespace) -> None:
         real, config = read_scoring(args)
         measure = partial(score, real=real, config=config, group=Group(device=device), trust_code=args.trust_code)
     load = partial(load_model, trust_code=args.trust_code, device=device)
-    print(f"{as_table(write_comparison(args.models, subjects, args.out, load, measure))}\n\nWrote {args.out}")
+    console.show(f"{as_table(write_comparison(args.models, subjects, args.out, load, measure))}\n\nWrote {args.out}")

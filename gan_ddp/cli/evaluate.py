@@ -2,8 +2,10 @@
 
 import argparse
 import json
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from gan_ddp import console
 from gan_ddp.cli.arguments import add_loading, parse_arguments, parse_resolution
 
 if TYPE_CHECKING:
@@ -24,7 +26,10 @@ def add_scoring(parser: Any, required: bool) -> None:
     parser.add_argument("--side-by-side", choices=("input_left", "input_right"), help="default: as in training")
     parser.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help="one of data.args; repeatable")
     parser.add_argument(
-        "--features", default="pixels", metavar="NAME", help="pixels (default), inception, dinov2 or an import path"
+        "--features",
+        default="pixels",
+        metavar="NAME",
+        help="pixels (default), inception, dinov2, resnet18 or an import path",
     )
     parser.add_argument("--weights", metavar="PATH", help="the extractor's weights, in place of a download")
     parser.add_argument("--samples", type=_at_least_two, default=10_000, metavar="N", help="default: 10000")
@@ -34,13 +39,18 @@ def add_scoring(parser: Any, required: bool) -> None:
     parser.add_argument(
         "--resolution", type=parse_resolution, metavar="R", help="a side or HEIGHT,WIDTH; default: the subject's own"
     )
-    parser.add_argument("--batch-size", type=_at_least_two, default=64, metavar="N", help="on each rank (default: 64)")
+    parser.add_argument(
+        "--batch-size", type=_at_least_one, metavar="N", help="on each rank (default: 64, and fewer from 256 pixels)"
+    )
 
 
-def _at_least_two(text: str) -> int:
-    if not text.isdecimal() or int(text) < 2:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 2 up")
+def _at_least(least: int, text: str) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {least} up")
     return int(text)
+
+
+_at_least_one, _at_least_two = partial(_at_least, 1), partial(_at_least, 2)
 
 
 def read_scoring(args: argparse.Namespace) -> tuple["RealData", "EvalConfig"]:
@@ -63,4 +73,4 @@ def run(args: argparse.Namespace) -> None:
     with join_world(choose_device(args.device).type) as group:
         report = score(args.subject, real, config, group, args.trust_code)
     if group.is_leader:
-        print(json.dumps(report.scores | report.protocol) if args.json else report.as_text())
+        console.show(json.dumps(report.scores | report.protocol) if args.json else report.as_text())

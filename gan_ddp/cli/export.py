@@ -2,7 +2,8 @@
 
 import argparse
 
-from gan_ddp.cli.arguments import add_model, path
+from gan_ddp import console
+from gan_ddp.cli.arguments import add_model, path, using_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from gan_ddp.inference.exporting import export
-    from gan_ddp.stored.loading import load_model
 
-    export(load_model(args.model, args.trust_code), args.out, args.half, args.reverse)
-    print(f"Wrote {args.out} ({args.out.stat().st_size / 1e6:.2f} MB)")
+    with using_model(args) as model:
+        export(model, args.out, args.half, args.reverse)
+        console.show(f"Wrote {args.out} ({args.out.stat().st_size / 1e6:.2f} MB)")

@@ -2,7 +2,8 @@
 
 import argparse
 
-from gan_ddp.cli.arguments import add_drawing, add_latents, add_model, path
+from gan_ddp import console
+from gan_ddp.cli.arguments import add_drawing, add_latents, add_model, path, using_model
 
 _MOST_STOPS = 100_000
 
@@ -21,11 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from gan_ddp.inference.interpolation import write_animation
     from gan_ddp.inference.sampling import parse_seeds
-    from gan_ddp.stored.loading import choose_device, load_model
 
     seeds = parse_seeds(args.seeds, _MOST_STOPS) if args.seeds is not None else [] if args.latents else list(range(4))
-    model = load_model(args.model, args.trust_code, choose_device(args.device))
-    frames = write_animation(
-        model, seeds, args.out, args.class_name, args.truncation, args.frames, args.fps, args.latents, args.scale
-    )
-    print(f"Wrote {frames:,} frames to {args.out}")
+    with using_model(args) as model:
+        frames = write_animation(
+            model, seeds, args.out, args.class_name, args.truncation, args.frames, args.fps, args.latents, args.scale
+        )
+        console.show(f"Wrote {frames:,} frames to {args.out}")

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from gan_ddp import __version__, console
 from gan_ddp.config.stored import hide_password
-from gan_ddp.errors import LocalError, TrainingError, UserError, is_out_of_memory, suggest
+from gan_ddp.errors import LocalError, TrainingError, UserError, is_out_of_memory, refuse_windows, suggest
 
 _COMMANDS = (
     *("train", "sample", "apply", "interpolate", "mix", "project"),
@@ -51,6 +51,7 @@ def _dispatch(argv: list[str]) -> None:
         raise UserError(f"Name a command first. {suggest('', _COMMANDS)}")
     if argv[0] not in _COMMANDS:
         raise UserError(f"Unknown command '{argv[0]}'. {suggest(argv[0], _COMMANDS)}")
+    refuse_windows()
     command = import_module(f"gan_ddp.cli.{argv[0]}")
     parser = _Parser(prog=f"gan-ddp {argv[0]}", description=command.__doc__)
     command.add_arguments(parser)

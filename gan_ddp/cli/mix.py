@@ -2,7 +2,8 @@
 
 import argparse
 
-from gan_ddp.cli.arguments import add_drawing, add_model, path
+from gan_ddp import console
+from gan_ddp.cli.arguments import add_drawing, add_model, path, using_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,10 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from gan_ddp.inference.mixing import write_mixing
     from gan_ddp.inference.sampling import MOST_IN_GRID, parse_seeds
-    from gan_ddp.stored.loading import choose_device, load_model
 
     rows, columns = parse_seeds(args.rows, MOST_IN_GRID), parse_seeds(args.columns, MOST_IN_GRID)
     layers = None if args.layers is None else parse_seeds(args.layers, MOST_IN_GRID, noun="layer")
-    model = load_model(args.model, args.trust_code, choose_device(args.device))
-    layers, count = write_mixing(model, rows, columns, args.out, layers, args.class_name, args.truncation)
-    print(f"Wrote {args.out}. Of the layers 0-{count - 1}, the columns give {','.join(map(str, layers))}.")
+    with using_model(args) as model:
+        layers, count = write_mixing(model, rows, columns, args.out, layers, args.class_name, args.truncation)
+        console.show(f"Wrote {args.out}. Of the layers 0-{count - 1}, the columns give {','.join(map(str, layers))}.")

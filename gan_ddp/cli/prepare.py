@@ -3,6 +3,7 @@
 import argparse
 import shlex
 
+from gan_ddp import console
 from gan_ddp.cli.arguments import add_value_range, parse_arguments, parse_resolution, path
 from gan_ddp.config.schema import spelled
 
@@ -35,5 +36,4 @@ def run(args: argparse.Namespace) -> None:
     settings += [] if args.out else [f"data.args.{argument}" for argument in args.arg]
     if args.value_range and not args.out:
         settings.append("data.value_range=[{:.15g},{:.15g}]".format(*args.value_range))
-    report = f"{describe(images)}\n\nTrain on them with:\n  gan-ddp train {shlex.join(settings)}"
-    print(report.encode(errors="backslashreplace").decode())  # File names need not be valid Unicode.
+    console.show(f"{describe(images)}\n\nTrain on them with:\n  gan-ddp train {shlex.join(settings)}")

@@ -2,7 +2,8 @@
 
 import argparse
 
-from gan_ddp.cli.arguments import add_model, path
+from gan_ddp import console
+from gan_ddp.cli.arguments import add_model, path, using_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,21 +13,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help="default: the one that fits best")
     parser.add_argument("--steps", type=int, default=300, metavar="N", help="of gradient descent (default: 300)")
     parser.add_argument("--seed", type=int, default=0, help="for the starting points (default: 0)")
-    parser.add_argument(
-        "--perceptual", metavar="NAME", help="vgg16 (the default, if it can be had), vgg19, resnet18, dinov2 or none"
-    )
+    parser.add_argument("--perceptual", metavar="NAME", help="vgg16 (the default), vgg19, resnet18, dinov2 or none")
     parser.add_argument("--perceptual-weights", metavar="FILE", help="a local copy of that net's weights")
 
 
 def run(args: argparse.Namespace) -> None:
     from gan_ddp.inference.projection import write_projection
-    from gan_ddp.stored.loading import choose_device, load_model
 
-    model = load_model(args.model, args.trust_code, choose_device(args.device))
-    found = write_projection(
-        model, args.image, args.out, args.class_name, args.steps, args.seed, args.perceptual, args.perceptual_weights
-    )
-    if "labels" in found.inputs:
-        print(f"Class: {model.description.class_names[int(found.inputs['labels'])]}")
-    print(f"Error: {found.error:.1f} of 255 levels, root mean square")
-    print(f"Wrote target.png, projected.png and latent.safetensors to {args.out}")
+    with using_model(args) as model:
+        found = write_projection(
+            model,
+            args.image,
+            args.out,
+            args.class_name,
+            args.steps,
+            args.seed,
+            args.perceptual,
+            args.perceptual_weights,
+        )
+        if "labels" in found.inputs:
+            console.show(f"Class: {model.description.class_names[int(found.inputs['labels'])]}")
+        console.show(f"Error: {found.error:.1f} of 255 levels, root mean square")
+        console.show(f"Wrote target.png, projected.png and latent.safetensors to {args.out}")

@@ -2,7 +2,8 @@
 
 import argparse
 
-from gan_ddp.cli.arguments import add_drawing, add_latents, add_model, path
+from gan_ddp import console
+from gan_ddp.cli.arguments import add_drawing, add_latents, add_model, path, using_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from gan_ddp.inference.sampling import parse_seeds, write_samples
-    from gan_ddp.stored.loading import choose_device, load_model
 
     seeds = parse_seeds(args.seeds) if args.seeds is not None else [] if args.latents else list(range(64))
-    model = load_model(args.model, args.trust_code, choose_device(args.device))
-    count = write_samples(model, seeds, args.out, args.class_name, args.truncation, args.grid, args.latents)
-    print(f"Wrote {count:,} sample(s){' and grid.png' if args.grid else ''} to {args.out}")
+    with using_model(args) as model:
+        count = write_samples(model, seeds, args.out, args.class_name, args.truncation, args.grid, args.latents)
+        console.show(f"Wrote {count:,} sample(s){' and grid.png' if args.grid else ''} to {args.out}")

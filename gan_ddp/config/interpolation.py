@@ -1,6 +1,8 @@
 """`${train.steps}` and `${oc.env:HOME}` in values, which OmegaConf fills in."""
 
 import re
+from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -11,6 +13,8 @@ from gan_ddp.errors import UserError, first_line
 
 MOST_VALUES = 20_000
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
+_FROM_ENVIRONMENT = re.compile(r"(?<!\\)((?:\\\\)*)\$\{\s*oc\.env\s*:")
+_MARK = re.compile("ganddp([0-9a-f]+)mark")
 # `${HOME}` is left to be refused: it is surely not meant as a folder's name.
 _NAMES_NOTHING = re.compile(rf"(?<!\\)\$\{{(?!\s*(\w*[.:]|({'|'.join(Config.model_fields)}|[A-Z_]{{2,}})\s*\}}))")
 
@@ -30,13 +34,35 @@ def resolved(values: dict[str, Any]) -> Any:
         raise UserError("Cannot resolve the configuration: its ${...} are nested too deep.") from None
 
 
+def with_references(values: dict[str, Any]) -> Any:
+    """As `escaped(resolved(values))`, but what the environment would give is left as its `${oc.env:NAME}`."""
+    if "oc.env" not in repr(values):
+        return escaped(resolved(values))
+    marked = resolved(_each_text(values, _marked))
+    return _each_text(escaped(marked), lambda text: _MARK.sub(lambda mark: bytes.fromhex(mark[1]).decode(), text))
+
+
+def _marked(text: str) -> str:
+    """With each reference to the environment in letters and digits, which pass unharmed through resolving."""
+    while found := _FROM_ENVIRONMENT.search(text):
+        start = found.end(1)
+        depths = accumulate({"{": 1, "}": -1}.get(letter, 0) for letter in text[start + 1 :])
+        end = start + 2 + next((place for place, depth in enumerate(depths) if depth == 0), len(text))
+        text = f"{text[:start]}ganddp{text[start:end].encode().hex()}mark{text[end:]}"
+    return text
+
+
 def escaped(value: Any) -> Any:
     """What `resolved` turns back into `value`."""
+    return _each_text(value, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
+        return {key: _each_text(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return [_each_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def as_path(typed: str) -> str:

@@ -10,12 +10,19 @@ from typing import Any
 from deepmerge import STRATEGY_END, Merger
 from pydantic import BaseModel, ValidationError
 
-from gan_ddp.config.editions import with_defaults_of_edition
 from gan_ddp.config.interpolation import resolved
+from gan_ddp.config.migrations import migrate_config
 from gan_ddp.config.reading import read_file, read_override
-from gan_ddp.config.recipes import DEFAULT_RECIPE, RECIPES, list_recipes, parts_that_apply, read_recipe
-from gan_ddp.config.schema import EDITION, Config
-from gan_ddp.config.stored import flatten, hide_password
+from gan_ddp.config.recipes import (
+    DEFAULT_RECIPE,
+    RECIPE_FOR_OTHER_NETS,
+    RECIPES,
+    list_recipes,
+    parts_that_apply,
+    read_recipe,
+)
+from gan_ddp.config.schema import Config
+from gan_ddp.config.stored import find_references, flatten, hide_password
 from gan_ddp.errors import UserError, suggest
 
 _KEPT_WHEN_RENAMED = {"lr", "regularizers", "warmup_steps"}
@@ -30,7 +37,7 @@ def load_config(recipe_or_file: str | Path | None = None, overrides: Iterable[st
     """
     path = _locate(str(recipe_or_file or DEFAULT_RECIPE))
     is_recipe = path.resolve() == (RECIPES / f"{path.stem}.yaml").resolve()
-    file = None if is_recipe else read_file(path)
+    file = None if is_recipe else migrate_config(read_file(path))
     changes = [read_override(text) for text in ([overrides] if isinstance(overrides, str) else overrides)]
     recipe = path.stem if is_recipe and recipe_or_file else None
     return Request(recipe, file, changes, _default_run_dir(path.stem, changes)).resolve()
@@ -40,9 +47,9 @@ def load_config(recipe_or_file: str | Path | None = None, overrides: Iterable[st
 class Precedent:
     """What a stored run or model settles. It beats the recipe, and yields to the user."""
 
-    edition: int = EDITION
     recipe: str | None = None  # For a user who named none.
     settings: list[dict[str, Any]] = field(default_factory=list)
+    is_whole: bool = False  # It is a run's own configuration, and takes the recipe's place.
 
 
 @dataclass(frozen=True)
@@ -56,9 +63,8 @@ class Request:
 
     def resolve(self, precedent: Precedent | None = None) -> Config:
         precedent = precedent or Precedent()
-        # The first pass finds the edition and the size, which choose among the recipe's values for the second.
+        # The first pass finds the nets and the size, which choose among the recipes' values for the second.
         config = self._merged(precedent, self._merged(precedent, None))
-        config = Config.model_validate(with_defaults_of_edition(config.model_dump()))
         config._request = self
         return config
 
@@ -67,19 +73,21 @@ class Request:
 
     def _merged(self, precedent: Precedent, draft: Config | None) -> Config:
         name = self.recipe or precedent.recipe or (DEFAULT_RECIPE if self.file is None else None)
-        recipe = read_recipe(name, draft.run.edition if draft else precedent.edition) if name else {}
-        if name == DEFAULT_RECIPE and draft and draft.model.name != recipe["model"]["name"]:
-            recipe = read_recipe(name, edition=1)  # Today's rates suit only its own nets.
-        values: dict[str, Any] = {"run": {"edition": precedent.edition, "recorded_recipe": name}}
+        recipe = read_recipe(name) if name and not precedent.is_whole else {}
+        if recipe and name == DEFAULT_RECIPE and draft and draft.model.name != recipe["model"]["name"]:
+            recipe = read_recipe(RECIPE_FOR_OTHER_NETS)
+        values: dict[str, Any] = {"run": {"recorded_recipe": name}}
         for part in [*parts_that_apply(recipe, draft), *precedent.settings, *parts_that_apply(self.file or {}, draft)]:
             _lay_over(values, [part])
         _lay_over(values, self.overrides)
         if isinstance(values["run"], dict) and values["run"].get("dir") is None:
             values["run"]["dir"] = self.default_run_dir
         try:
-            return Config.model_validate(resolved(values))
+            config = Config.model_validate(resolved(values))
         except ValidationError as error:
             raise UserError(_explain(error)) from None
+        config._references = find_references(config, values)
+        return config
 
 
 def _locate(name: str) -> Path:

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from gan_ddp.config.reading import read_file
-from gan_ddp.config.schema import EDITION, Config, sides
+from gan_ddp.config.schema import Config, sides
 from gan_ddp.errors import UserError
 
-DEFAULT_RECIPE = "quickstart"
+DEFAULT_RECIPE, RECIPE_FOR_OTHER_NETS = "quickstart", "plain"
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the checkout's configs/ folder as gan_ddp/recipes/.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
@@ -19,10 +19,8 @@ def list_recipes() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def read_recipe(name: str, edition: int = EDITION) -> dict[str, Any]:
-    """An earlier edition's folder holds the recipes that the next one changed."""
-    earlier = (RECIPES / f"edition{each}" / f"{name}.yaml" for each in range(edition, EDITION))
-    return read_file(next((path for path in earlier if path.is_file()), RECIPES / f"{name}.yaml"))
+def read_recipe(name: str) -> dict[str, Any]:
+    return read_file(RECIPES / f"{name}.yaml")
 
 
 def parts_that_apply(file: dict[str, Any], config: Config | None) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from gan_ddp.config.schema import validate_as_typed
+from gan_ddp.config.schema import Config, validate_as_typed
 from gan_ddp.errors import UserError, suggest
 
 T = TypeVar("T")
@@ -19,6 +19,14 @@ def is_import_path(name: str) -> bool:
     """Whether a name has the form `package.module:attribute`."""
     module, colon, attribute = name.partition(":")
     return bool(colon) and all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")])
+
+
+def import_paths(config: Config) -> set[str]:
+    """Those that a launch would follow."""
+    parts: list[Any] = [config.model, config.task, config.loss, *config.loss.regularizers.values(), config.augment]
+    parts += [config.schedule, config.optim.generator, config.optim.discriminator]
+    names = {*(part.name for part in parts), config.data.source, config.data.inputs or "", config.eval.features}
+    return {name for name in names if is_import_path(name) and not name.startswith(("builtin:", "torchvision:"))}
 
 
 def import_object(path: str) -> Any:
@@ -104,9 +112,9 @@ class Registry(Generic[T]):
             raise UserError(f"The {self.kind} '{name}' must be a class or a function.")
         return found
 
-    def check(self, name: str, args: Mapping[str, Any], key: str, supplied: Collection[str]) -> None:
-        """Refuse what `build` would refuse, without building."""
-        check_arguments(self.find(name), args, key, supplied)
+    def check(self, name: str, args: Mapping[str, Any], key: str, supplied: Collection[str]) -> dict[str, Any]:
+        """Refuse what `build` would refuse, without building. Returns the arguments in their proper types."""
+        return check_arguments(self.find(name), args, key, supplied)
 
     def build(self, name: str, args: Mapping[str, Any], key: str, **context: Any) -> T:
         """Call a factory with the user's `args`, and with those items of `context` that it has parameters for."""

@@ -4,10 +4,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
-
-EDITION = 2  # Of the recipes and defaults: see editions.py.
 
 Count = Annotated[int, Field(strict=True, ge=0)]
 PositiveCount = Annotated[int, Field(strict=True, gt=0)]
@@ -95,7 +102,6 @@ class RunConfig(Section):
     init_from: str | None = None
     freeze_d_layers: Count = 0
     trust_code: bool = False
-    edition: Annotated[int, Field(strict=True, ge=1, le=EDITION)] = EDITION
     recorded_recipe: str | None = None
 
 
@@ -110,7 +116,7 @@ class DataConfig(Section):
     cache_dir: str | None = None
     args: dict[str, Any] = {}
     value_range: ValueRange | None = None  # None: found from the images.
-    reading: Literal[1, 2] | None = None  # 1: as version 0.1.0 read it. None: as the run's edition does.
+    reading: Literal[1, 2] | None = None  # 1: as version 0.1.0 read it.
     # For tasks from images to images.
     inputs: Annotated[str, Field(min_length=1)] | None = None
     side_by_side: Literal["input_left", "input_right"] | None = None
@@ -191,12 +197,14 @@ class ScheduleConfig(Component):
 
 class TrainConfig(Section):
     steps: PositiveCount = 10_000
+    max_minutes: Positive | None = None
     batch_size: Annotated[PositiveCount, Field(le=2**20)] = 64
     micro_batch_size: PositiveCount | None = None
     pretrain_steps: Count = 0
     pretrain_lr: NonNegative | None = None
     d_steps: Annotated[PositiveCount, Field(le=1000)] = 1
-    reuse_fakes: bool = True
+    g_first: bool = False
+    reuse_fakes: bool = False
     fresh_reals: bool = False
     burn_in: Annotated[float, Field(gt=0, le=1)] = 1.0
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
@@ -208,14 +216,15 @@ class TrainConfig(Section):
     replay: Literal["auto"] | bool = "auto"
     compile: bool = False
     blur: Literal["auto", "convolution", "slices", "pools", "triton"] = "auto"
-    sync_batchnorm: bool = False
+    sync_batchnorm: bool = True
     recompute: bool = False
     timeout_seconds: Positive = 300
     max_skipped_steps: PositiveCount = 20
     profile: bool = False
 
     @property
-    def g_takes_new_reals(self) -> bool:
+    def takes_extra_reals(self) -> bool:
+        """Whether G's update has a batch of its own."""
         return self.fresh_reals and not self.reuse_fakes  # Reused fakes come with their reals' labels.
 
 
@@ -238,7 +247,7 @@ class EvalConfig(Section):
     features: str = "pixels"
     weights: str | None = None
     samples: Annotated[int, Field(strict=True, ge=2)] = 1024
-    batch_size: PositiveCount = 64
+    batch_size: PositiveCount | None = None  # None: as many as `samples_at_once` gives.
     metric: str | None = None
     patience: PositiveCount | None = None
 
@@ -259,6 +268,18 @@ class Config(Section):
     log: LogConfig = LogConfig()
     eval: EvalConfig = EvalConfig()
     _request: Any = PrivateAttr(None)  # The `loading.Request` that it came from, which tells the user's values apart.
+    _references: Any = PrivateAttr({})  # By path: each value that the environment gave, and the `${...}` for it.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choose_features(cls, values: Any) -> Any:
+        """`eval.features=auto` is a network that the run does not train against, which would flatter its scores."""
+        with suppress(KeyError, TypeError, AttributeError):  # Validation names what is wrong with the sections.
+            if values["eval"]["features"] == "auto":
+                parts = values.get("model", {}).get("args", {}), values.get("task", {})
+                features = "resnet18" if any(part.get("backbone") == "dinov2" for part in parts) else "dinov2"
+                return values | {"eval": values["eval"] | {"features": features}}
+        return values
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and dict(self) == dict(other)

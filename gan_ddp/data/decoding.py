@@ -1,6 +1,7 @@
 """One image, however it was saved, to upright bytes of one size."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from gan_ddp.config.schema import Resolution, sides, simplest
+from gan_ddp.config.schema import Resolution, sides, simplest, spelled
 from gan_ddp.data import colour
 from gan_ddp.data.limits import MAX_PIXELS, UnusableImage, check_image, too_many_pixels
 from gan_ddp.errors import UserError, require_extra
@@ -23,6 +24,8 @@ IMAGE_SUFFIXES = (
 # Content decides the format, whatever the name says. Pillow's other readers stay off: one of them runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "JPEG2000", "PPM", "HEIF")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis")
+
+_SLIGHT_ENLARGING = 1.25  # As from 28 pixels to 32.
 
 RawImage = bytes | np.ndarray | Image.Image  # A file's content, HxW or HxWxC bytes, or an image already open.
 
@@ -52,6 +55,28 @@ def decode(raw: RawImage, target: ImageFormat) -> np.ndarray:
     image = _resize(colour.flatten(image), target)
     image = colour.to_srgb(image, profile).convert("L" if target.channels == 1 else "RGB")
     return np.asarray(_pad(image, target.resolution)).reshape(shape)
+
+
+def decode_with_size(raw: RawImage, target: ImageFormat) -> tuple[np.ndarray, tuple[int, int]]:
+    """As `decode`, with the height and width that it came from. Those of a much larger JPEG may be less."""
+    if isinstance(raw, np.ndarray):
+        return decode(raw, target), raw.shape[:2]
+    image = as_image(raw, max(sides(target.resolution)))
+    return decode(image, target), (image.height, image.width)
+
+
+def note_enlarging(sizes: np.ndarray, resolution: Resolution, fit: str) -> list[str]:
+    """A warning if many images, whose heights and widths are `sizes`, are clearly smaller than the resolution."""
+    ratios = np.array(sides(resolution)) / sizes.reshape(-1, 2)
+    factors = ratios.max(axis=1) if fit == "crop" else ratios.min(axis=1)
+    if (count := int((factors > _SLIGHT_ENLARGING).sum())) * 10 <= len(factors):
+        return []
+    halvings = math.ceil(math.log2(np.quantile(factors, 0.9) / _SLIGHT_ENLARGING))
+    fitting = [max(side >> max(halvings, 1), 1) for side in sides(resolution)]
+    return [
+        f"{count:,} of {len(factors):,} images are smaller than {spelled(resolution)} pixels, and are enlarged. That "
+        f"takes longer, and teaches blur. data.resolution={spelled(fitting)} suits them."
+    ]
 
 
 def decode_whole(raw: RawImage) -> Image.Image:

@@ -1,12 +1,13 @@
 """The work of `gan-ddp prepare`."""
 
+import shutil
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from gan_ddp.config.schema import DataConfig
 from gan_ddp.data.cache import prepared
-from gan_ddp.data.cache.entries import cache_folder, whole_or_absent
+from gan_ddp.data.cache.entries import cache_folder
 from gan_ddp.data.cache.prepared import PreparedImages
 from gan_ddp.data.cache.scanning import list_some
 from gan_ddp.data.decoding import ImageFormat
@@ -16,7 +17,7 @@ from gan_ddp.data.origins import locate
 from gan_ddp.data.source import Reading
 from gan_ddp.data.user_data import is_user_data
 from gan_ddp.errors import UserError
-from gan_ddp.replacing import Replacer
+from gan_ddp.replacing import Replacer, draft_beside
 
 
 def prepare(config: DataConfig, out: Path | None = None) -> PreparedImages:
@@ -38,11 +39,12 @@ def _write_folder(config: DataConfig, out: Path) -> PreparedImages:
             raise UserError(f"--out '{out}' already holds other files. Choose a new or empty folder.")
         source = origin.open()
         target = ImageFormat(config.resolution, config.channels or source.channels, config.fit)
-        with whole_or_absent(out) as draft:
+        (draft := draft_beside(out)).mkdir(parents=True)
+        try:
             prepared.write(draft, source, target, with_pixels=True)
-            Replacer(out.parent).make_way(out, draft)
-            for path in earlier:
-                path.unlink(missing_ok=True)
+            Replacer(out.parent).replace(out, draft)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise UserError(f"Cannot write to --out '{out}': {error.strerror or error}. Choose another folder.") from error
     return PreparedImages(out)

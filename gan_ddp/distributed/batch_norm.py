@@ -1,64 +1,87 @@
 """Batch norm over all ranks. Unlike `nn.SyncBatchNorm`, it runs on the CPU and has a second derivative."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from gan_ddp.distributed.global_mean import mean_over_ranks, widen
+from gan_ddp.distributed.global_mean import mean_over_ranks
 from gan_ddp.distributed.group import Group
-from gan_ddp.torch_internals import BatchNorm
-
-
-class SynchronisedBatchNorm(BatchNorm):
-    """Takes over a batch norm's parameters and buffers. All ranks must bring equally many samples."""
-
-    def __init__(self, local: BatchNorm, group: Group) -> None:
-        super().__init__(local.num_features, local.eps, local.momentum, local.affine, local.track_running_stats)
-        self.group = group
-        for name, tensor in local.state_dict(keep_vars=True).items():
-            setattr(self, name, tensor)
-        self.train(local.training)
-
-    def _check_input_dim(self, x: Tensor) -> None:
-        """Any number of dimensions will do."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return super().forward(x)
-        wide = widen(x)
-        local_variance, local_mean = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
-        # In float64, so that E[x^2] - E[x]^2 does not cancel.
-        moments = torch.stack([local_mean.double(), local_variance.double() + local_mean.double().square()])
-        mean, mean_square = mean_over_ranks(moments, self.group)
-        mean, variance = mean.to(wide.dtype), (mean_square - mean.square()).clamp(min=0).to(wide.dtype)
-        self._track(mean, variance, count=x.numel() // self.num_features * self.group.size)
-
-        scale = (variance + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
-        shift = (0 if self.bias is None else self.bias) - mean * scale
-        shape = (-1, *[1] * (x.ndim - 2))
-        return torch.addcmul(shift.view(shape), wide, scale.view(shape)).to(x.dtype)
-
-    @torch.no_grad()
-    def _track(self, mean: Tensor, variance: Tensor, count: int) -> None:
-        if self.running_mean is None or self.running_var is None or self.num_batches_tracked is None:
-            return
-        self.num_batches_tracked += 1
-        share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
-        self.running_mean.add_((mean - self.running_mean) * share)
-        self.running_var.add_((variance * count / max(count - 1, 1) - self.running_var) * share)
 
 
 @contextmanager
-def synchronised_batch_norms(net: nn.Module, group: Group) -> Iterator[None]:
-    """Replace every batch norm inside a net for a while. The keys of its state dict stay as they are."""
-    places = [(owner, *child) for owner in net.modules() for child in owner.named_children()]
-    norms = [(owner, name, layer) for owner, name, layer in places if isinstance(layer, BatchNorm)]
-    for owner, name, layer in norms:
-        setattr(owner, name, SynchronisedBatchNorm(layer, group))
-    try:
+def synchronised(layers: Iterable[nn.Module], group: Group) -> Iterator[None]:
+    """Inside the block, the `F.batch_norm` that these layers call spans the ranks. A subclass keeps its own forward."""
+    mode = _Synchronising(group)
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(mode.begin))
+            hooks.enter_context(layer.register_forward_hook(mode.end, prepend=True, always_call=True))
         yield
-    finally:
-        for owner, name, layer in norms:
-            setattr(owner, name, layer)
+
+
+class _Synchronising(TorchFunctionMode):
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self._group = group
+
+    def begin(self, *_: object) -> None:
+        self.__enter__()
+
+    def end(self, *_: object) -> None:
+        self.__exit__(None, None, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm and kwargs.pop("training"):
+            return _batch_norm(self._group, *args, **kwargs)
+        return func(*args, **kwargs or {})
+
+
+def _batch_norm(
+    group: Group,
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """All ranks must bring equally many samples."""
+    local_mean, local_variance = _Moments.apply(x, eps)
+    # In float64, so that E[x^2] - E[x]^2 does not cancel.
+    moments = torch.stack([local_mean.double(), local_variance.double() + local_mean.double().square()])
+    mean, mean_square = mean_over_ranks(moments, group)
+    mean, variance = (each.to(local_mean.dtype) for each in (mean, (mean_square - mean.square()).clamp(min=0)))
+    if running_mean is not None and running_var is not None:
+        count = x.numel() // x.shape[1] * group.size
+        running_mean.lerp_(mean.detach(), momentum)
+        running_var.lerp_(variance.detach() * (count / max(count - 1, 1)), momentum)
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    return _affine(x, scale, (0 if bias is None else bias) - mean * scale)
+
+
+class _Moments(torch.autograd.Function):
+    """Each channel's mean and variance, by batch norm's own kernels. With `var_mean`, the layer is 7 times as slow."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        ones = x.new_ones(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))  # The moments get its type.
+        _, mean, inverse_deviation = torch.native_batch_norm(x, ones, ones, None, None, True, 0.0, eps)
+        ctx.save_for_backward(x, mean)
+        return mean, inverse_deviation**-2 - eps
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (x, mean), (of_mean, of_variance) = ctx.saved_tensors, gradients
+        count = x.numel() // x.shape[1]
+        return _affine(x, 2 * of_variance / count, (of_mean - 2 * of_variance * mean) / count), None
+
+
+def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """A scale and a shift for each channel, in one pass that keeps the type of `x`."""
+    return torch.native_batch_norm(x, scale, shift, torch.zeros_like(scale), torch.ones_like(scale), False, 0.0, 0.0)[0]

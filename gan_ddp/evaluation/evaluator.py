@@ -1,6 +1,7 @@
 """Scores of a generator, or of a second data set, against real data. All ranks share the work."""
 
 import math
+import sys
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,7 @@ from gan_ddp.errors import UserError
 from gan_ddp.evaluation import distances, feature_cache
 from gan_ddp.evaluation.extractors import Extractor, build_extractor
 from gan_ddp.evaluation.neighbours import neighbour_metrics
-from gan_ddp.evaluation.sampling import Probe, labels_like, spread_indices
+from gan_ddp.evaluation.sampling import Probe, labels_like, samples_at_once, spread_indices
 from gan_ddp.evaluation.sharing import share_rows
 from gan_ddp.objectives.task import Generate, Task
 from gan_ddp.tf32 import tf32
@@ -43,10 +44,12 @@ class Evaluator:
         group: Group,
         real_samples: int | None = None,
         task: Task | None = None,
+        micro_batch_size: int = sys.maxsize,
     ) -> None:
         self._config, self._data, self._num_classes, self._group = config, data, num_classes, group
         chosen = spread_indices(len(data), real_samples or config.samples)
         self._real_indices = chosen.repeat(2) if len(chosen) == 1 else chosen  # A covariance needs two.
+        self._batch_size = min(config.batch_size or samples_at_once(data.item_shape), micro_batch_size)
         self._warned: set[str] = set()
         self._stop: Callable[[], bool] = bool
         self._probe = Probe(Generate() if task is None else task, data, group.device)
@@ -93,6 +96,18 @@ class Evaluator:
         blocks = [sums for _, sums in sorted(entry for each in self._group.gather(own_sums) for entry in each.items())]
         own = {name: sum(block[name] for block in blocks) / count for name in blocks[0]}
         return own | self._score(fake, quiet=bool(own))
+
+    @torch.no_grad()
+    def try_block(self, generator: nn.Module) -> None:
+        """As much as `evaluate` does at once, on this rank alone."""
+        count = min(self.sample_count, self._batch_size)
+        labels = torch.zeros(count, dtype=torch.int64) if self._num_classes else None
+        outputs, batch = self._probe.outputs(generator, count, slice(0, count), labels)
+        self._probe.task.metrics(outputs, batch)
+        self._extract(to_uint8(outputs) if self._data.is_images else outputs)
+
+    def inputs_digest(self, generator: nn.Module) -> str:
+        return self._probe.digest(generator, bool(self._num_classes))
 
     def higher_is_better(self, name: str) -> bool:
         return higher_is_better(name, self._probe.task)
@@ -179,7 +194,7 @@ class Evaluator:
         def labels(rows: slice) -> Tensor:
             return self._data.fetch(self._real_indices[rows].tolist())[1][:, None]
 
-        shape, size = (len(self._real_indices), 1), self._config.batch_size
+        shape, size = (len(self._real_indices), 1), self._batch_size
         return share_rows(labels, shape, torch.int64, size, self._group, "Reading labels", self._stop)[:, 0]
 
     def _data_features(self, data: TrainingSet, indices: Tensor, description: str) -> Tensor:
@@ -189,7 +204,7 @@ class Evaluator:
 
     def _collect(self, features: Callable[[slice], Tensor], count: int, description: str) -> Tensor:
         shape = (count, self._width)
-        return share_rows(features, shape, torch.float32, self._config.batch_size, self._group, description, self._stop)
+        return share_rows(features, shape, torch.float32, self._batch_size, self._group, description, self._stop)
 
     @torch.no_grad()
     def _extract(self, batch: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,11 +15,15 @@ from gan_ddp import console
 from gan_ddp.config.registry import import_object, is_import_path
 from gan_ddp.data import to_float
 from gan_ddp.errors import UserError, first_line, require_extra, suggest
+from gan_ddp.models.backbones import build_backbone, imagenet_statistics, naming_the_mend
+from gan_ddp.models.soundness import require_finite
+from gan_ddp.pickles import load_state_dict
 
 _DINOV2_MODELS = {"dinov2": "facebook/dinov2-small"} | {
     f"dinov2-{size}": f"facebook/dinov2-{size}" for size in ("small", "base", "large", "giant")
 }
 _STANDARD_INCEPTION_SHA256_PREFIX = "6726825d"
+_TO_224 = "antialiased bicubic to 224x224"
 _PIXEL_SIDE, _MOST_RAW_VALUES = 16, 1024
 
 
@@ -37,7 +40,7 @@ class Extractor:
 
 
 def build_extractor(name: str, weights: str | None, is_images: bool, device: torch.device) -> Extractor:
-    known = ["pixels", "inception", *_DINOV2_MODELS]
+    known = ["pixels", "inception", "resnet18", *_DINOV2_MODELS]
     if name not in known and not is_import_path(name):
         raise UserError(f"Unknown feature extractor '{name}'. {suggest(name, known)}")
     path = None if weights is None else Path(weights).expanduser()
@@ -54,7 +57,10 @@ def build_extractor(name: str, weights: str | None, is_images: bool, device: tor
         return _own_module(name, path, device)
     if not is_images:
         raise UserError(f"The '{name}' features are for images, and this data is not. Use 'pixels' or your own module.")
-    return _inception(path, device) if name == "inception" else _dinov2(name, path, device)
+    with naming_the_mend("eval.features=pixels, or --features pixels, needs neither a download nor an extra."):
+        if name in _DINOV2_MODELS:
+            return _dinov2(name, path, device)
+        return _inception(path, device) if name == "inception" else _resnet(weights, device)
 
 
 def pixels(batch: Tensor) -> Tensor:
@@ -120,15 +126,21 @@ def _dinov2(name: str, path: Path | None, device: torch.device) -> Extractor:
             f"model.safetensors of huggingface.co/{_DINOV2_MODELS[name]} as eval.weights or --weights."
         ) from error
     network.to(device, torch.float32).eval()
-    mean = torch.tensor([0.485, 0.456, 0.406], device=device).view(3, 1, 1)
-    deviation = torch.tensor([0.229, 0.224, 0.225], device=device).view(3, 1, 1)
+    label = source if path is None else "dinov2"  # The digest tells which, and the path is not for others to read.
+    return Extractor(label, _TO_224, lambda images: network(_as_imagenet(images)).pooler_output, _digest(network))
 
-    def class_token(images: Tensor) -> Tensor:
-        resized = F.interpolate(images / 255, size=(224, 224), mode="bicubic", antialias=True).clamp(0, 1)
-        return network(pixel_values=(resized - mean) / deviation).pooler_output
 
-    label = source if path is None else f"dinov2 from {source}"
-    return Extractor(label, "antialiased bicubic to 224x224", class_token, _digest(network))
+def _resnet(weights: str | None, device: torch.device) -> Extractor:
+    with naming_the_mend("eval.weights or --weights takes a local file."):
+        network = build_backbone("resnet18", ["relu5_3"], weights).to(device).eval()
+    return Extractor(
+        "resnet18", _TO_224, lambda images: network(_as_imagenet(images))[0].mean((2, 3)), _digest(network)
+    )
+
+
+def _as_imagenet(images: Tensor) -> Tensor:
+    mean, deviation = (each.to(images.device) for each in imagenet_statistics())
+    return (F.interpolate(to_float(images), (224, 224), mode="bicubic", antialias=True).clamp(-1, 1) - mean) / deviation
 
 
 def _own_module(name: str, path: Path | None, device: torch.device) -> Extractor:
@@ -157,9 +169,7 @@ def _own_module(name: str, path: Path | None, device: torch.device) -> Extractor
 
 def _read_weights(path: Path) -> dict[str, Any]:
     try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
+        return load_state_dict(path)
     except Exception as error:  # Damaged bytes surface as almost any exception.
         raise UserError(f"{path} is not a state dict of plain tensors. Give a .pth or .safetensors file.") from error
 
@@ -170,6 +180,7 @@ def _sha256(path: Path) -> str:
 
 
 def _digest(network: nn.Module) -> str:
+    require_finite(network, "the feature extractor")
     digest = hashlib.sha256()
     for tensor in [*network.parameters(), *network.buffers()]:
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -8,7 +8,7 @@ from gan_ddp.evaluation.extractors import pixels
 from gan_ddp.evaluation.sampling import Probe, labels_like, spread_indices
 from gan_ddp.objectives.task import Generate, Task
 
-_SAMPLES, _BATCH_SIZE = 256, 16
+_SAMPLES = 256
 _FEWEST_REAL_SAMPLES = 64
 _SAMPLES_A_REGION = 16
 _LEAST_SPACING, _LEAST_REACH = 0.2, 0.5
@@ -20,21 +20,26 @@ _COLLAPSE_ADVICE = (
 
 
 def collapse_warning(
-    generator: nn.Module, data: TrainingSet, num_classes: int, device: torch.device, task: Task | None = None
+    generator: nn.Module,
+    data: TrainingSet,
+    num_classes: int,
+    device: torch.device,
+    task: Task | None = None,
+    batch_size: int = 16,
 ) -> str | None:
     """A message if an eval-mode generator makes near copies of a few samples, or misses most of the data."""
     if len(data) < _FEWEST_REAL_SAMPLES:  # So few samples are a few modes themselves.
         return None
-    batches = [data.fetch(part.tolist()) for part in spread_indices(len(data), _SAMPLES).split(_BATCH_SIZE)]
+    batches = [data.fetch(part.tolist()) for part in spread_indices(len(data), _SAMPLES).split(batch_size)]
     real = torch.cat([pixels(items) for items, _ in batches]).double()
     labels = labels_like(torch.cat([labels for _, labels in batches]), len(real)) if num_classes else None
     probe = Probe(Generate() if task is None else task, data, device)
 
     def fake_features(start: int) -> Tensor:
-        batch, _ = probe.outputs(generator, len(real), slice(start, min(start + _BATCH_SIZE, len(real))), labels)
+        batch, _ = probe.outputs(generator, len(real), slice(start, min(start + batch_size, len(real))), labels)
         return pixels(to_uint8(batch) if data.is_images else batch).cpu()
 
-    fake = torch.cat([fake_features(start) for start in range(0, len(real), _BATCH_SIZE)]).double()
+    fake = torch.cat([fake_features(start) for start in range(0, len(real), batch_size)]).double()
     if (spacing := _spacing(fake)) < _LEAST_SPACING * _spacing(real):
         return (
             "The generator may have collapsed: its samples are near copies of each other, "

@@ -3,6 +3,7 @@
 A blurred sample is fairly near to every photo. A copy is much nearer to one than to the others.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,8 +26,10 @@ class Comparison(NamedTuple):
 
 
 class NearestPhotos:
-    def __init__(self, data: TrainingSet) -> None:
-        self._data = data
+    """`pause` is called now and then while the photos are read, and may raise."""
+
+    def __init__(self, data: TrainingSet, pause: Callable[[], object] = bool) -> None:
+        self._data, self._pause = data, pause
 
     def compare(self, samples: Tensor) -> Comparison:
         """`samples` are images in [-1, 1]."""
@@ -47,8 +50,11 @@ class NearestPhotos:
 
     @cached_property
     def _features(self) -> Tensor:
-        blocks = torch.arange(len(self._data)).split(_BLOCK)
-        return torch.cat([pixels(self._data.fetch(block.tolist())[0]) for block in blocks])
+        features = []
+        for block in torch.arange(len(self._data)).split(_BLOCK):
+            self._pause()
+            features.append(pixels(self._data.fetch(block.tolist())[0]))
+        return torch.cat(features)
 
     @cached_property
     def _share_among_photos(self) -> float:

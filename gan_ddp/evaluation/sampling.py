@@ -1,8 +1,11 @@
 """Samples for measuring: the same ones each time, and at no cost to anyone else's randomness."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +15,18 @@ from gan_ddp.distributed.draws import Draws, derive_seed, private_randomness
 from gan_ddp.objectives.batch import Batch
 from gan_ddp.objectives.task import Task
 
-_CALIBRATION_SAMPLES, _CALIBRATION_BATCH = 512, 32
+_DIGESTED_SAMPLES = 8
 
 
 def spread_indices(population: int, count: int) -> Tensor:
     """A fixed random choice of at most `count` different indices, in rising order. Data is often sorted by class."""
     order = torch.randperm(population, generator=torch.Generator().manual_seed(derive_seed("evaluation", "real")))
     return order[:count].sort().values
+
+
+def samples_at_once(item_shape: Sequence[int]) -> int:
+    """For a pass without gradients. StyleGAN3 takes 3 GB for each image of 512x512."""
+    return max(min(2**20 // math.prod(item_shape[1:]), 64), 1)
 
 
 def labels_like(real_labels: Tensor, count: int) -> Tensor:
@@ -62,22 +70,20 @@ class Probe:
         for start in range(0, count, size):
             yield self._batch(G, count, slice(start, min(start + size, count)), labels, Draws, position)
 
-    def exercise(self, conditional: bool) -> Callable[[nn.Module], None]:
-        """A function that runs a generator on typical inputs."""
-        count = self.count(_CALIBRATION_SAMPLES)
-
-        @cache
-        def typical_labels() -> Tensor:
-            some = spread_indices(len(self.data), count).split(_CALIBRATION_BATCH)
-            labels = labels_like(torch.cat([self.data.fetch(indices.tolist())[1] for indices in some]), count)
-            return labels[torch.randperm(count, generator=torch.Generator().manual_seed(0))]
-
-        def run(G: nn.Module) -> None:
-            labels = typical_labels() if conditional else None
-            for batch in self.batches(G, count, _CALIBRATION_BATCH, labels, ("calibration",)):
-                self.task.generate(G, batch)
-
-        return run
+    @torch.no_grad()
+    def digest(self, G: nn.Module, conditional: bool) -> str:
+        """It changes with the data, with what the task makes of it for G, and with the task's frozen nets."""
+        digest, count = hashlib.sha256(self.data.fingerprint.encode()), min(len(self.data), _DIGESTED_SAMPLES)
+        tensors: list[Any] = [weight for weight in self.task.parameters() if not weight.requires_grad]
+        if not self.task.from_noise:
+            labels = torch.zeros(count, dtype=torch.int64) if conditional else None  # The data's take their place.
+            with private_randomness(0, self.device):
+                for row in range(count):
+                    batch = self._batch(G, count, slice(row, row + 1), labels, _Numbered, ("evaluation", "latents"))
+                    tensors += filter(torch.is_tensor, [batch.reals, batch.condition, *batch.extras.values()])
+        for tensor in tensors:  # Half precision hides the last bits, in which two machines may differ.
+            digest.update(tensor.detach().float().half().cpu().contiguous().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def _batch(
         self,

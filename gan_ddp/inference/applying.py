@@ -21,7 +21,7 @@ from gan_ddp.data.depth.scale import Scale, stated
 from gan_ddp.data.formats.containers import is_litter, read_file
 from gan_ddp.data.formats.image_files import is_image
 from gan_ddp.data.limits import memory_for
-from gan_ddp.errors import UserError
+from gan_ddp.errors import UserError, printable
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.tiling import TiledNet
 
@@ -60,7 +60,7 @@ def apply_model(
             try:
                 image, alpha = _read(path, channels, scale)
             except UnusableImage as error:
-                skipped.append(f"{path}: {error}")
+                skipped.append(printable(f"{path}: {error}", one_line=True))
                 console.warn(f"Skipped {skipped[-1]}.")
             else:
                 folder.save_png(_result(net, image, alpha, destination.name), destination.relative_to(out))

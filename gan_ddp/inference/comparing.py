@@ -1,5 +1,7 @@
 """The same seeds or photos through several checkpoints or models, each with its scores."""
 
+import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,8 +42,9 @@ class Row:
 
     @property
     def caption(self) -> list[str]:
-        name = self.name.replace("/checkpoints/", " ").encode(errors="replace").decode()
-        name = name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}"
+        name = self.name.replace("/checkpoints/", " ")
+        if len(name) > _LONGEST_NAME:  # The checksum stands for what is cut off.
+            name = f"{zlib.crc32(os.fsencode(name)):08x}...{name[-_LONGEST_NAME:]}"
         hidden = _NOT_IN_CAPTIONS + ("frechet_distance",) * ("fid" in self.scores)
         shown = [f"{key} {value:.4g}" for key, value in self.scores.items() if not key.startswith(hidden)]
         return [f"{name}, step {self.step:,}" if self.step else name, *(shown[:4] or ["no score"])]

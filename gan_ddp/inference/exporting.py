@@ -1,5 +1,8 @@
 """A generator as one file: safetensors for gan_ddp, and ONNX or `torch.export` for programs without its code."""
 
+import io
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -7,18 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.contracts import samples_of
 from gan_ddp.errors import UserError, first_line, require_extra
 from gan_ddp.inference.free_sizes import export_with_free_sizes
 from gan_ddp.inference.output import output_file
+from gan_ddp.stored.description import Description
 from gan_ddp.stored.export_file import DESCRIPTION_KEY, encode_export
 from gan_ddp.stored.loading import Model
 
 
 def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -> None:
     """The suffix of `out` chooses the format."""
-    suffix = out.suffix.lower()
+    suffix, model = out.suffix.lower(), replace(model, description=_without_paths(model.description))
     if reverse:
         if suffix == ".safetensors" or model.description.task["name"] != "cycle":
             raise UserError(
@@ -35,7 +40,26 @@ def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -
         elif suffix == ".onnx":
             _write_onnx(model, file)
         else:
-            torch.export.save(_trace(model), file, extra_files={DESCRIPTION_KEY: model.description.model_dump_json()})
+            _write_program(model, file)
+
+
+def _without_paths(description: Description) -> Description:
+    """They tell of this machine, and lead nowhere on another. A backbone is downloaded there instead."""
+
+    def portable(key: str, value: Any) -> Any:
+        if isinstance(value, dict | list):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            inner = {name: portable(f"{key}.{name}", item) for name, item in items if f"{key}.{name}" not in weights}
+            return inner if isinstance(value, dict) else list(inner.values())
+        if isinstance(value, str) and (value.startswith(("/", "~/")) or ("/" in value and os.access(value, os.F_OK))):
+            console.warn(f"{key} is a path. The export holds only '{Path(value).name}', in the working folder.")
+            return Path(value).name
+        return value
+
+    names = {"model.args.backbone_weights": description.name, "task.weights": description.task["name"]}
+    weights = [key for key, name in names.items() if not is_import_path(name)]
+    args, task = portable("model.args", description.args), portable("task", description.task)
+    return description.model_copy(update={"args": args, "task": task})
 
 
 class _Reversed(nn.Module):
@@ -78,13 +102,31 @@ def _trace(model: Model) -> ExportedProgram:
         raise _cannot_export("torch.export cannot trace", error) from error
 
 
+def _write_program(model: Model, file: BinaryIO) -> None:
+    """By way of memory, as torch's writer aborts the process when the disk is full."""
+    extra_files = {DESCRIPTION_KEY: model.description.model_dump_json()}
+    torch.export.save(_without_stack_traces(_trace(model)), content := io.BytesIO(), extra_files=extra_files)
+    file.write(content.getbuffer())
+
+
+def _without_stack_traces(program: ExportedProgram) -> ExportedProgram:
+    """They hold this machine's paths."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+            node.meta.pop("from_node", None)
+    return program
+
+
 def _write_onnx(model: Model, file: BinaryIO) -> None:
     for module in ("onnx", "onnxscript"):
         require_extra(module, "onnx", "Export to ONNX")
     inputs = ["z" if model.from_noise else "inputs", *["labels"] * bool(model.description.class_names)]
     output = "images" if model.description.is_images else "samples"
     try:
-        program: Any = torch.onnx.export(_trace(model), input_names=inputs, output_names=[output], verbose=False)
+        program: Any = torch.onnx.export(
+            _without_stack_traces(_trace(model)), input_names=inputs, output_names=[output], verbose=False
+        )
     except torch.onnx.OnnxExporterError as error:
         raise _cannot_export("ONNX cannot express", error.__cause__ or error) from error
     axes = zip(program.model.graph.inputs[0].shape, ("batch", "channels", "height", "width"), strict=False)

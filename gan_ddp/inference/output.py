@@ -8,8 +8,7 @@ from typing import BinaryIO
 from PIL import Image
 
 from gan_ddp.errors import UserError
-from gan_ddp.replacing import Replacer
-from gan_ddp.runs.checkpoint_file import PARTIAL_SUFFIX
+from gan_ddp.replacing import Replacer, draft_beside
 
 
 class OutputFolder:
@@ -23,12 +22,11 @@ class OutputFolder:
         if path.is_dir():
             raise UserError(f"Cannot write {path}, which is a folder. Choose another --out.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+        draft = draft_beside(path)
         try:
             with draft.open("wb") as file:
                 yield file
-            self._replacer.make_way(path, draft)
-            draft.replace(path)
+            self._replacer.replace(path, draft)
         finally:
             draft.unlink(missing_ok=True)
 

@@ -13,14 +13,16 @@ from gan_ddp.contracts import has_style_space, samples_of
 from gan_ddp.data import read_image, to_float
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
+from gan_ddp.evaluation.sampling import samples_at_once
 from gan_ddp.inference.latents import LATENT_FILE, encode_latent
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.sampling import require_images
 from gan_ddp.inference.sheets import to_picture
-from gan_ddp.models.perceptual import Perceptual, choose_backbone
+from gan_ddp.models.backbones import naming_the_mend
+from gan_ddp.models.perceptual import Perceptual
 from gan_ddp.stored.loading import Model
 
-_CANDIDATES, _STARTS, _BATCH_SIZE = 256, 4, 16
+_CANDIDATES, _STARTS = 256, 4
 _MOST_STEPS = 1_000_000
 _LEARNING_RATE = 0.1
 _PRIOR_WEIGHT = 0.2
@@ -63,7 +65,7 @@ def project(
         return pixels if perceptual is None else pixels + _PERCEPTUAL_WEIGHT * perceptual(images, target[None])
 
     with torch.no_grad():
-        batches = torch.arange(len(codes), device=model.device).split(_BATCH_SIZE)
+        batches = torch.arange(len(codes), device=model.device).split(min(samples_at_once(target.shape), 16))
         starts = torch.cat([distance(render(codes[rows], rows)) for rows in batches]).argsort()[:_STARTS]
 
     position = ((codes[starts] - centre) / spread).requires_grad_()
@@ -144,13 +146,7 @@ def write_projection(
 
 
 def _perceptual_distance(backbone: str | None, weights: str | None, device: torch.device) -> Perceptual | None:
-    """What the user named must load. The default may be done without."""
     if backbone == "none":
         return None
-    try:
-        return Perceptual(choose_backbone(backbone or "vgg16", weights), distance="lpips", weights=weights).to(device)
-    except UserError as error:
-        if backbone or weights:
-            raise
-        console.warn(f"Projecting by pixels alone, as --perceptual none does. {error}")
-        return None
+    with naming_the_mend("--perceptual-weights takes a local file, and --perceptual another backbone, or none."):
+        return Perceptual(backbone or "vgg16", distance="lpips", weights=weights).to(device)

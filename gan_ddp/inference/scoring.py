@@ -8,6 +8,7 @@ from typing import Any
 from PIL import Image
 
 from gan_ddp import console
+from gan_ddp.config.interpolation import resolved
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import EvalConfig, Resolution, TaskConfig, spelled
 from gan_ddp.data import TrainingSet, open_data
@@ -18,7 +19,7 @@ from gan_ddp.data.loading import data_config
 from gan_ddp.data.origins import locate
 from gan_ddp.data.user_data import is_user_data
 from gan_ddp.distributed.group import Group
-from gan_ddp.errors import UserError
+from gan_ddp.errors import UserError, first_line
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
 from gan_ddp.objectives.task import Generate, Task
 from gan_ddp.stored.description import Description, require_trust
@@ -103,15 +104,22 @@ def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, 
     require_trust(name := description.task["name"], trust_code)
     if name not in TASKS.names() and not is_import_path(name):
         raise UserError(f"This model's task, a {name}, was passed to gan_ddp.train, so only your code can score it.")
-    section = dict(description.task)
+    section = dict(resolved(description.task))
     if name in ("translate", "upscale", "autoencode"):  # Only a score needs the backbone now, and may be done without.
         section["perceptual"] = 0.0
         if section.get("weights") and not Path(section["weights"]).expanduser().exists():
             console.warn(
                 f"The backbone's weights are no longer at {section.pop('weights')}, so the usual ones are used."
             )
-    context = {"resolution": description.resolution, "batch_size": config.batch_size}
-    task = group.together(lambda: build_task(TaskConfig(**section), None, **context))
+    context = {"resolution": description.resolution, "batch_size": config.batch_size or 64}
+    try:
+        task = group.together(lambda: build_task(TaskConfig(**section), None, **context))
+    except UserError as error:
+        if is_import_path(name) or section.get("perceptual") != 0:
+            raise
+        console.warn(f"There will be no perceptual score. {first_line(error)}.")
+        section["backbone"] = None
+        task = build_task(TaskConfig(**section), None, **context)
     keys = description.pairing | {"resolution": description.resolution, "fit": description.fit}
     keys |= {
         "value_range": description.value_ranges or None,

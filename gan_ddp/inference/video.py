@@ -54,7 +54,9 @@ class Video:
 
     def _gather(self, frames: Iterator[Image.Image], file: BinaryIO) -> None:
         first, *rest = frames
-        timing = {"duration": round(1000 / self.fps), "loop": 0}
+        tick = 10 if self._suffix == ".gif" else 1  # In milliseconds. Each frame ends on the tick nearest to its time.
+        ends = [tick * round(frame * 1000 / self.fps / tick) for frame in range(len(rest) + 2)]
+        timing = {"duration": np.diff(ends).tolist(), "loop": 0}
         with self._encoding(RuntimeError):
             first.save(file, self._suffix[1:], save_all=True, append_images=rest, lossless=True, **timing)
 

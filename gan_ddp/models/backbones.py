@@ -1,30 +1,29 @@
 """Pretrained nets whose features tell how alike two images look. Layers are named as VGG's are, for all of them."""
 
 import re
-import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gan_ddp.errors import UserError, require_extra, suggest
+from gan_ddp.models.soundness import require_finite
+from gan_ddp.pickles import load_state_dict
 
 VGG_DEPTHS = {"vgg19": (2, 2, 4, 4, 4), "vgg16": (2, 2, 3, 3, 3)}  # Convolutions in each stage.
 _RESNET, _DINOV2 = "resnet18.a1_in1k", "facebook/dinov2-small"
 _DINOV2_BLOCKS = (1, 3, 6, 9, 12)  # Where each stage ends.
-_TIMEOUT_SECONDS = 10
 
 
 class Backbone(nn.Module):
     """Maps ImageNet-normalised images to one feature map for each of `layers`, and holds no later layer.
 
-    A stand-in for VGG has `gains`, one a layer. With them, the features of a photo and of its bicubic x4 restoration
+    Any but VGG has `gains`, one a layer. With them, the features of a photo and of its bicubic x4 restoration
     differ by about 1 on average, which is the order that the recipes' weights for VGG expect.
     """
 
@@ -52,15 +51,17 @@ def build_backbone(name: str, layers: Sequence[str], weights: str | None) -> Bac
     path = None if weights is None else Path(weights).expanduser()
     if path is not None and not path.exists():
         raise UserError(f"The backbone's weights are not at {path}. Correct the path.")
-    if name in VGG_DEPTHS:
-        return VGG(name, layers, path)
     stages = [int(layer[4]) - 1 for layer in layers]
     with torch.random.fork_rng([]):  # The libraries draw first weights, which must not move a run's random numbers.
-        return ResNet(stages, path) if name == "resnet18" else Dinov2(stages, path)
+        kind = ResNet if name == "resnet18" else Dinov2
+        backbone = VGG(name, layers, path) if name in VGG_DEPTHS else kind(stages, path)
+    require_finite(backbone, str(path or name))
+    return backbone
 
 
 class VGG(Backbone):
     def __init__(self, name: str, layers: Sequence[str], path: Path | None) -> None:
+        from huggingface_hub import hf_hub_download
         from torchvision import models
 
         super().__init__()
@@ -68,9 +69,9 @@ class VGG(Backbone):
         self.gains = [1.0] * len(layers)
         with torch.device("meta"):
             self.features: nn.Sequential = models.get_model(name).get_submodule("features")[: max(self.taps) + 1]
-        url = models.get_model_weights(name)["IMAGENET1K_V1"].url
-        with _loading(name, path, url):
-            state = _download(url) if path is None else _read(path)
+        repository = f"timm/{name}.tv_in1k"  # torchvision's weights, under its names.
+        with _loading(name, path, f"model.safetensors from huggingface.co/{repository}"):
+            state = load_state_dict(path or Path(hf_hub_download(repository, "model.safetensors")))
             self.load_state_dict({key: state[key].float() for key in self.state_dict()}, assign=True)
 
     def forward(self, x: Tensor) -> list[Tensor]:
@@ -102,7 +103,7 @@ class ResNet(Backbone):
         with _loading("resnet18", path, f"model.safetensors from huggingface.co/timm/{_RESNET}"):
             net: Any = timm.create_model(_RESNET, pretrained=path is None)
             if path is not None:
-                net.load_state_dict(_read(path))
+                net.load_state_dict(load_state_dict(path))
         stem, first = nn.Sequential(net.conv1, net.bn1, net.act1), nn.Sequential(net.maxpool, net.layer1)
         self.stages = nn.ModuleList([stem, first, net.layer2, net.layer3, net.layer4][: max(stages) + 1])
 
@@ -160,21 +161,13 @@ def _loading(name: str, path: Path | None, origin: str) -> Iterator[None]:
     except Exception as error:  # Each hub client and file reader has errors of its own.
         reason = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". ")[:200]
         failure = f"Cannot download the weights of '{name}'" if path is None else f"{path} is not '{name}'"
-        raise UserError(
-            f"{failure} ({reason}). Get {origin} on another machine, and give the path as the backbone's weights."
-        ) from error
+        raise UserError(f"{failure} ({reason}). Get {origin} on another machine.") from error
 
 
-def _download(url: str) -> dict[str, Tensor]:
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(_TIMEOUT_SECONDS)  # torch.hub takes none, and a firewall may never answer.
+@contextmanager
+def naming_the_mend(mend: str) -> Iterator[None]:
+    """Only the caller knows which of its settings choose a backbone and its weights."""
     try:
-        return torch.hub.load_state_dict_from_url(url, map_location="cpu", weights_only=True)
-    finally:
-        socket.setdefaulttimeout(before)
-
-
-def _read(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        return safetensors.torch.load_file(path)
-    return torch.load(path, map_location="cpu", weights_only=True)
+        yield
+    except UserError as error:
+        raise UserError(f"{error}\n{mend}") from error

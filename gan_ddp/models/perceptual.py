@@ -7,16 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gan_ddp import console
 from gan_ddp.errors import UserError, require_extra, suggest
-from gan_ddp.models.backbones import VGG_DEPTHS, build_backbone, imagenet_statistics
+from gan_ddp.models.backbones import build_backbone, imagenet_statistics
 from gan_ddp.models.convolution import widen
 
 _LPIPS_LAYERS = ("relu1_2", "relu2_2", "relu3_3", "relu4_3", "relu5_3")
 _DEFAULT_LAYERS = {"l1": ("conv5_4",), "lpips": _LPIPS_LAYERS}
 _UNIFORM_CHANNEL_WEIGHT = 0.1  # About the mean of the learned ones.
 _SMALLEST_SIDE = 32
-_STAND_IN = "resnet18"
 
 
 class Perceptual(nn.Module):
@@ -70,22 +68,6 @@ class Perceptual(nn.Module):
         if min(x.shape[2:]) < _SMALLEST_SIDE:
             x = F.interpolate(x, [max(side, _SMALLEST_SIDE) for side in x.shape[2:]], mode="bilinear")
         return self.backbone(x.contiguous(memory_format=torch.channels_last))
-
-
-def choose_backbone(wanted: str, weights: str | None = None) -> str:
-    """`wanted` if it can be loaded. A VGG that can't be downloaded gives way to a ResNet, with a warning."""
-    try:
-        build_backbone(wanted, ["conv1_1"], weights)
-    except UserError as error:
-        if wanted not in VGG_DEPTHS or weights is not None:
-            raise
-        try:
-            build_backbone(_STAND_IN, ["conv1_1"], None)
-        except UserError as second_error:
-            raise UserError(f"{error} Nor can '{_STAND_IN}' stand in. {second_error}") from second_error
-        console.warn(f"{error} Until then, the perceptual distance uses '{_STAND_IN}'.")
-        return _STAND_IN
-    return wanted
 
 
 def _unit_length(features: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from gan_ddp.models.backbones import Backbone, build_backbone, imagenet_statistics
+from gan_ddp.models.backbones import Backbone, build_backbone, imagenet_statistics, naming_the_mend
 from gan_ddp.models.convolution import compute_dtype, conv2d
 from gan_ddp.models.layers import require_labels
 
@@ -59,7 +59,8 @@ def _frozen(
 ) -> tuple[Backbone, Tensor, Tensor]:
     """The backbone is a constant, and no part of D: nothing trains, shards or saves it, and sampling never loads it."""
     with torch.device("cpu"), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        backbone = build_backbone(name, _TAPS, weights).requires_grad_(False).eval().fused()
+        with naming_the_mend("model.args.backbone_weights takes a local file, and model.args.backbone another net."):
+            backbone = build_backbone(name, _TAPS, weights).requires_grad_(False).eval().fused()
         mean, deviation = (each.to(device, dtype) for each in imagenet_statistics())
         return backbone.to(device, dtype, memory_format=torch.channels_last), mean, deviation  # type: ignore[call-overload]
 

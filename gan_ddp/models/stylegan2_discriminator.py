@@ -1,6 +1,7 @@
 """The discriminator of StyleGAN2 and StyleGAN3."""
 
 import math
+from collections.abc import Collection
 from itertools import pairwise
 
 import torch
@@ -58,6 +59,13 @@ class Discriminator(nn.Module):
         self.score = Dense(width, projection_dim if num_classes else 1)
         self.embed = nn.Embedding(num_classes, projection_dim) if num_classes else None
 
+    def split_dependence(self, batch_size: int, micro_sizes: Collection[int]) -> str | None:
+        whole = _group_size(self.group_size, batch_size)
+        groups = sorted({_group_size(self.group_size, size) for size in micro_sizes})
+        if groups == [whole] or not self.variant.deviation_channels:
+            return None
+        return f"D's deviation groups, which hold {' or '.join(map(str, groups))} samples and not {whole}"
+
     def forward(self, x: Tensor, labels: Tensor | None = None, parts: int | None = None) -> Tensor:
         """The trainer gives `parts`, and always gets groups of neighbours: only those are alike on any ranks."""
         images, x = x, self.from_image(x)
@@ -97,9 +105,13 @@ def append_deviation(x: Tensor, group_size: int, parts: int, channels: int = 1, 
     part, left_over = divmod(x.shape[0], parts)
     if left_over:
         raise ValueError(f"A batch of {x.shape[0]} does not have {parts} equal parts.")
-    size = max(size for size in range(1, min(group_size, part) + 1) if part % size == 0)
+    size = _group_size(group_size, part)
     members, shape = (0, (size, -1)) if strided else (1, (-1, size))
     groups = widen(x).unflatten(1, (channels, -1)).unflatten(0, shape)
     variance = (groups - groups.mean(members, keepdim=True)).square().mean(members, keepdim=True)
     deviation = (variance + 1e-8).sqrt().mean((3, 4, 5))[..., None, None].to(compute_dtype(x))
     return torch.cat([x, deviation.expand(*groups.shape[:3], *x.shape[2:]).flatten(0, 1)], dim=1)
+
+
+def _group_size(most: int, samples: int) -> int:
+    return max(size for size in range(1, min(most, samples) + 1) if samples % size == 0)

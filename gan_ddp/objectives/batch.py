@@ -25,7 +25,7 @@ class Batch:
     labels: Tensor | None = None
     draws: Draws = field(default=None)  # type: ignore[assignment]
     burn_in: float | Tensor = 1.0  # From 0 to 1 as scheduled values go from first to final. A tensor when replayed.
-    keep_fakes: bool = False  # Asks D's operation to leave G's output, with its graph, in `fakes`.
+    keep_fakes: bool = False  # Asks an operation to leave G's output, with its graph, in `fakes`.
     fakes: Any = None
     condition: Any = None  # A tensor that G is given, such as the image to translate.
     extras: dict[str, Tensor] = field(default_factory=dict)  # Whatever else a task needs, a row a sample.

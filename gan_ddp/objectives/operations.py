@@ -144,6 +144,12 @@ class _Operation(nn.Module):
     def _terms(self, scene: Scene) -> dict[str, Tensor]:
         raise NotImplementedError
 
+    def _made_or_kept(self, G: Net, batch: Batch) -> Any:
+        """G's output, which the update before may have left in the batch, and which the next may want."""
+        output = self.task.generate(G, batch) if batch.fakes is None else batch.fakes
+        batch.fakes = output if batch.keep_fakes else None
+        return output
+
     def _over_heads(
         self, formula: Callable[..., Tensor], reals: list[Any], fakes: list[Tensor], batch: Batch
     ) -> Tensor:
@@ -174,9 +180,7 @@ class DiscriminatorOperation(_Operation):
 
     def _generate(self, G: Net, batch: Batch) -> Tensor:
         with torch.set_grad_enabled(batch.keep_fakes):
-            output = self.task.generate(G.given(observe=True) if observes_batches(G) else G, batch)
-        if batch.keep_fakes:
-            batch.fakes = output
+            output = self._made_or_kept(G.given(observe=True) if observes_batches(G) else G, batch)
         return self.task.fakes_for_d(split_output(output)[0].detach(), batch)
 
 
@@ -200,8 +204,7 @@ class GeneratorOperation(_Operation):
         return {"loss/g": weight * adversarial} | {f"loss/{name}": term for name, term in further.items()}
 
     def _generate(self, G: Net, batch: Batch) -> Any:
-        kept, batch.fakes = batch.fakes, None
-        return self.task.generate(G, batch) if kept is None else kept
+        return self._made_or_kept(G, batch)
 
 
 class PretrainingOperation(GeneratorOperation):

@@ -1,5 +1,6 @@
 """Regularisers: each maps a `Scene` to a penalty. See `contracts.Regularizer`."""
 
+from collections.abc import Collection
 from typing import ClassVar
 
 import torch
@@ -127,6 +128,13 @@ class PathLength(nn.Module):
     def __init__(self, weight: NonNegative = 2.0, decay: Fraction = 0.99, batch_shrink: PositiveCount = 1) -> None:
         super().__init__()
         self.weight, self.target, self.batch_shrink = weight, RunningMean(decay), batch_shrink
+
+    def split_dependence(self, batch_size: int, micro_sizes: Collection[int]) -> str | None:
+        if any(size % self.batch_shrink for size in micro_sizes):
+            return (
+                f"the samples of path_length, whose batch_shrink of {self.batch_shrink} does not divide a micro-batch"
+            )
+        return None
 
     def forward(self, scene: Scene) -> Tensor:
         if scene.batch.latents is None:

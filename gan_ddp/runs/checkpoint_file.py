@@ -3,20 +3,21 @@
 import os
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
 
+from gan_ddp.config.migrations import migrate_checkpoint
 from gan_ddp.errors import UserError
+from gan_ddp.pickles import load_torch
 from gan_ddp.runs.spool import Spool, release_spooled
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PARTIAL_SUFFIX = ".partial"
 BEST = "best.pt"
-_MOST_PACKING = 20  # torch.save does not compress, and weights hardly could be.
 
 
 class DamagedCheckpoint(UserError):
@@ -67,26 +68,20 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
 def read_checkpoint(path: Path, spooled: bool = False, device: str = "cpu") -> dict[str, Any]:
     """`spooled` leaves its tensors on disk until they are read. On the `meta` device they take no memory either."""
     try:
-        file = path.open("rb")
+        path.open("rb").close()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    with file:
-        spool = Spool(path.parent, path.stat().st_size) if spooled else None
-        try:
-            archive = zipfile.ZipFile(file)
-            if (unpacked := sum(each.file_size for each in archive.infolist())) > _MOST_PACKING * path.stat().st_size:
-                raise zipfile.BadZipFile(f"it unpacks to {unpacked:,} bytes")
-            # torch.load does not look at the archive's checksums.
-            if (member := archive.testzip()) is not None:
-                raise zipfile.BadZipFile(f"wrong checksum in {member}")
-            file.seek(0)
-            state = torch.load(file, map_location=spool.keep_storage if spool else device, weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise UserError(f"{path} holds more than tensors and plain values, so it was not loaded.") from error
-        except MemoryError:
-            raise
-        except Exception as error:  # Damaged bytes surface as almost any exception.
-            raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({error}).") from error
+    spool = Spool(path.parent, path.stat().st_size) if spooled else None
+    try:
+        if not zipfile.is_zipfile(path):
+            raise zipfile.BadZipFile("File is not a zip file")
+        state = load_torch(path, spool.keep_storage if spool else device)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} holds more than tensors and plain values, so it was not loaded.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Damaged bytes surface as almost any exception.
+        raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({error}).") from error
     if spool:
         spool.seal()
     if not isinstance(state, dict) or not isinstance(state.get("format_version"), int):
@@ -96,7 +91,36 @@ def read_checkpoint(path: Path, spooled: bool = False, device: str = "cpu") -> d
             f"{path} has format_version {state['format_version']}, and this gan_ddp reads up to {FORMAT_VERSION}. "
             "Upgrade gan_ddp."
         )
-    return state
+    try:
+        return migrate_checkpoint(state)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} does not describe a model. Give a checkpoint that gan_ddp wrote.") from error
+
+
+class Newest(NamedTuple):
+    path: Path | None
+    state: dict[str, Any] | None
+    best: dict[str, Any] | None  # What a sound best.pt holds.
+    damaged: dict[Path, DamagedCheckpoint]  # Those that were passed over.
+
+
+def read_newest(run_dir: Path, read: Callable[[Path], dict[str, Any]] = read_checkpoint) -> Newest:
+    """A run's newest sound checkpoint. That may be best.pt, which is a whole one too."""
+    damaged = {}
+
+    def sound(paths: Iterable[Path]) -> tuple[Path | None, dict[str, Any] | None]:
+        for path in paths:
+            try:
+                return path, read(path)
+            except DamagedCheckpoint as error:
+                damaged[path] = error
+        return None, None
+
+    path, state = sound(reversed(list_checkpoints(run_dir)))
+    best_path, best = sound((run_dir / "checkpoints").glob(BEST))
+    if best is not None and (state is None or best.get("step", 0) > state.get("step", 0)):
+        path, state = best_path, best
+    return Newest(path, state, best, damaged)
 
 
 def step_name(step: int, suffix: str) -> str:

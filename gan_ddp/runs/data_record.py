@@ -22,7 +22,7 @@ def changed_files(run_dir: Path, fingerprint: str, data: TrainingSet) -> list[st
     """How `data` differs from the run's, which had that `fingerprint`. Empty where either has no list of files."""
     try:
         record = json.loads((run_dir / _NAME).read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return []
     if record["fingerprint"] != fingerprint or not (now := data.files()):
         return []

@@ -3,8 +3,9 @@
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ from gan_ddp.errors import TrainingError, UserError, listing
 from gan_ddp.runs.checkpoint_file import (
     BEST,
     PARTIAL_SUFFIX,
-    DamagedCheckpoint,
     atomic_write,
     list_checkpoints,
     read_checkpoint,
+    read_newest,
     step_name,
 )
 
@@ -46,6 +47,24 @@ class RunFolder:
         self.path = path
         self._lock: FileLock | None = None
         self._best_step: int | None = None  # Of the best.pt that an earlier launch left.
+
+    @property
+    def has_saved(self) -> bool:
+        return any(
+            os.access(path, os.F_OK) for path in [*list_checkpoints(self.path), self.path / "checkpoints" / BEST]
+        )
+
+    def refuse_inside(self, sources: Iterable[str | None]) -> None:
+        """Reading data passes over run folders, so one must be neither a data folder nor a part of one with files."""
+        here = Path(os.path.realpath(self.path))
+        for source in filter(None, sources):
+            data = Path(os.path.realpath(os.path.expanduser(source)))  # noqa: PTH111 (Path's raises for ~draft)
+            is_part = here.is_relative_to(data) and not (here / "checkpoints").is_dir() and any(here.glob("[!.]*"))
+            if here == data or is_part:
+                raise UserError(
+                    f"run.dir {self.path} holds data of '{source}', and the run's own files would change that. "
+                    "Choose a new folder for the run."
+                )
 
     def acquire(self, spooled: bool = False) -> dict[str, Any] | None:
         """Lock the folder, and return its newest sound checkpoint if it has any."""
@@ -90,8 +109,7 @@ class RunFolder:
     def _refuse_foreign_files(self) -> None:
         config = self.path / "config.yaml"
         is_ours = config.exists() and config.read_bytes().startswith(_CONFIG_HEADER.encode())
-        has_saved = list_checkpoints(self.path) or (self.path / "checkpoints" / BEST).exists()
-        if config.exists() and not (is_ours or has_saved):
+        if config.exists() and not (is_ours or self.has_saved):
             raise UserError(f"{self.path} is not a run, and its config.yaml would be lost. Choose another run.dir.")
 
     def _begin(self) -> None:
@@ -104,21 +122,12 @@ class RunFolder:
         (self.path / UNSAVED).touch()
 
     def _newest_sound_checkpoint(self, spooled: bool) -> dict[str, Any] | None:
-        """best.pt is a whole checkpoint too. Going on from an older one could replace it with a worse."""
-        folder, damaged = self.path / "checkpoints", []
-
-        def read(path: Path) -> dict[str, Any] | None:
-            try:
-                return read_checkpoint(path, spooled)
-            except DamagedCheckpoint:
-                damaged.append(path)
-                return None
-
-        newest = next(filter(None, map(read, reversed(list_checkpoints(self.path)))), None)
-        if (folder / BEST).exists() and (best := read(folder / BEST)):
-            if newest is None or best["step"] > newest["step"]:
-                console.say(f"The newest sound checkpoint is {folder / BEST}.")
-                newest = best
+        """Going on from one that is older than best.pt could replace that with a worse."""
+        folder = self.path / "checkpoints"
+        path, newest, best, damaged = read_newest(self.path, partial(read_checkpoint, spooled=spooled))
+        if best and newest:
+            if newest is best:
+                console.say(f"The newest sound checkpoint is {path}.")
             if "best" in best:
                 newest.setdefault("best", best["best"])  # Evaluation has been off since.
             if (best["step"], True) != (newest["step"], "unscored" in newest):  # Or it is about to be made again.

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -44,6 +45,9 @@ class Journal:
             with atomic_write(folder / step_name(step, ".png")) as file:
                 save_png(grid, file)
         self._add_picture("samples", grid, step)
+
+    def has_samples(self, step: int) -> bool:
+        return os.access(self._run_dir / "samples" / step_name(step, ".png"), os.F_OK)
 
     def add_nearest(self, pairs: Tensor, step: int) -> None:
         with self._trying("nearest.png") as path, atomic_write(path) as file:
@@ -108,5 +112,5 @@ def _step_of(line: bytes) -> float:
     """A line that was cut short or damaged belongs to no step that was kept."""
     try:
         return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return math.inf

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from gan_ddp.config.editions import upgraded
+from gan_ddp.config.interpolation import escaped
 from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import flatten, to_plain
 from gan_ddp.data import TrainingSet
@@ -24,17 +24,38 @@ _FIXED = (
 )
 # These matter only if they change the images, which the fingerprint tells.
 _READING = ("data.source", "data.inputs", "data.args.*", "data.reading", "data.*value_range*")
+# These say how one launch uses its machine, so the next does not inherit them.
+_OF_A_LAUNCH = {
+    "run": ("dir", "trust_code"),
+    "data": ("cache_dir",),
+    "train": ("max_minutes", "device", "threads", "replay", "compile", "recompute", "profile", "timeout_seconds"),
+}
 
 
-def check_changes(checkpoint: dict[str, Any], header: dict[str, Any], folder: Path, data: TrainingSet) -> list[str]:
-    """Refuse a change that would spoil the run, and describe the harmless ones."""
-    # Through the schema, so that keys which are newer than the checkpoint have their defaults.
-    before, now = flatten(to_plain(Config.model_validate(upgraded(checkpoint["config"])))), flatten(header["config"])
-    changes = {
+def without_launch_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    return {
+        section: {key: value for key, value in entries.items() if key not in _OF_A_LAUNCH.get(section, ())}
+        for section, entries in stored.items()
+        if section != "strategy"
+    }
+
+
+def list_changes(stored: dict[str, Any], config: Config) -> dict[str, str]:
+    """By key. A key that is newer than the stored configuration had its default."""
+    before, now = flatten(Config().model_dump(mode="json")) | flatten(stored), flatten(to_plain(config))
+    in_full = flatten(escaped(config.model_dump(mode="json")))  # Earlier releases stored the environment's text.
+    return {
         key: f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
         for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key) and key != "run.recorded_recipe"
+        if before.get(key) not in (now.get(key), in_full.get(key)) and key != "run.recorded_recipe"
     }
+
+
+def check_changes(
+    checkpoint: dict[str, Any], header: dict[str, Any], config: Config, folder: Path, data: TrainingSet
+) -> dict[str, str]:
+    """Refuse a change that would spoil the run, and describe the harmless ones."""
+    changes, now = list_changes(checkpoint["config"], config), flatten(header["config"])
     spoiling = [change for key, change in changes.items() if any(fnmatchcase(key, fixed) for fixed in _FIXED)]
     if "run.init_from" in changes and now["run.init_from"] is not None:
         spoiling.append(changes["run.init_from"])
@@ -54,4 +75,4 @@ def check_changes(checkpoint: dict[str, Any], header: dict[str, Any], folder: Pa
             f"{folder} holds a run that cannot go on with these changes: {'; '.join(spoiling)}. Undo them, or choose "
             f"another run.dir to start a new run; {weights} starts it from this one's weights."
         )
-    return [f"  changed {change}" for change in changes.values()]
+    return changes

@@ -1,18 +1,23 @@
 """What has to be known about a pair of nets, beside their weights, to build and use them again."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from gan_ddp.config.editions import upgraded
+from gan_ddp.config.interpolation import resolved
 from gan_ddp.config.registry import is_import_path
+from gan_ddp.config.schema import CheckedResolution, sides
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, suggest
+from gan_ddp.evaluation.calibration import Inputs
 from gan_ddp.models import get_model
+from gan_ddp.models.sizing import count_numbers
 
 _PAIRING_KEYS = ("side_by_side", "input_channels", "label_maps", "jitter", "held_out")
+_ROOM_FOR_D = 32_000_000  # Weights. A small G may have a large D, which an export does not hold.
 
 
 class Description(BaseModel):
@@ -22,15 +27,15 @@ class Description(BaseModel):
 
     name: str
     args: dict[str, Any]
-    resolution: int | tuple[int, int]
-    channels: int | None
+    resolution: CheckedResolution
+    channels: PositiveInt | None
     class_names: list[str]  # Empty for an unconditional model.
-    item_shape: tuple[int, ...]
+    item_shape: tuple[PositiveInt, ...]
     is_images: bool
     fit: Literal["crop", "pad"]
     step: int
     task: dict[str, Any] = {"name": "generate"}  # Its section of the configuration.
-    input_shape: tuple[int, ...] | None = None
+    input_shape: tuple[PositiveInt, ...] | None = None
     pairing: dict[str, Any] = {}  # The keys of the data section that say how pairs are made and held out.
     fingerprint: str | None = None  # Of the training data.
     value_ranges: dict[str, tuple[float, float]] = {}  # Its black and white, by type of sample.
@@ -39,9 +44,17 @@ class Description(BaseModel):
     supplied: str | None = None  # The class of a generator that was passed as an object, and so cannot be built.
     numpy_seeds: bool = False  # Other trainers publish seeds of NumPy's RandomState.
 
+    @model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        if self.is_images and (self.item_shape[1:] != sides(self.resolution) or self.item_shape[0] > 4):
+            raise ValueError("the images are not of the resolution")
+        if not isinstance(self.task.get("name"), str):
+            raise ValueError("the task has no name")
+        return self
+
     @classmethod
     def of_checkpoint(cls, checkpoint: dict[str, Any]) -> "Description":
-        config = upgraded(checkpoint["config"])
+        config = checkpoint["config"]
         model, wanted, found = config["model"], config["data"], checkpoint["data"]
         own = checkpoint.get("supplied", {})
         return cls(
@@ -61,7 +74,7 @@ class Description(BaseModel):
             value_ranges=found.get("value_ranges", {}),
             input_value_ranges=found.get("input_value_ranges", {}),
             supplied=own.get("generator"),
-            recipe=config["run"].get("recorded_recipe") if config["run"]["edition"] > 1 else None,
+            recipe=config["run"].get("recorded_recipe"),
         )
 
     def build(self, trust_code: bool, num_classes: int | None = None) -> tuple[nn.Module, nn.Module]:
@@ -78,8 +91,15 @@ class Description(BaseModel):
                 resolution=self.resolution,
                 channels=self.channels or 1,
                 num_classes=len(self.class_names) if num_classes is None else num_classes,
-                **self.args,
+                **resolved(self.args),
             )
+
+    def require_room_in(self, path: Path) -> None:
+        """A file holds G's weights, so it cannot describe much larger nets. A user's own are a matter of trust."""
+        if not (self.supplied or is_import_path(self.name)):
+            shape = self.resolution, self.channels or 1, len(self.class_names)
+            if count_numbers(self.name, *shape, resolved(self.args)) > 4 * path.stat().st_size + _ROOM_FOR_D:
+                raise UserError(f"{path} is damaged: it describes nets that are far larger than the file.")
 
     def find_class(self, name_or_index: str | None) -> int | None:
         """The label of a class. A name comes first, as names may be numbers."""
@@ -104,11 +124,12 @@ class StoredModel:
     discriminator: dict[str, Tensor] | None = None
     discriminator_problem: str | None = None  # Why one that the file does hold could not be read.
     augment_probability: float | None = None  # Where another trainer's ADA had got to.
+    calibration: Inputs | None = None  # Set if G has the live net's statistics: the inputs to measure its own on.
 
 
 def require_trust(name: str, trust_code: bool) -> None:
     if is_import_path(name) and not trust_code:
         raise UserError(
-            f"This model is built by '{name}', and importing that runs its code. If you trust the file, "
+            f"What is stored names '{name}', and importing that runs its code. If you trust the file, "
             "pass --trust-code (trust_code=True in Python, run.trust_code=true in training)."
         )

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from gan_ddp.errors import UserError
 from gan_ddp.models import esrgan
+from gan_ddp.pickles import load_state_dict
 from gan_ddp.stored.description import Description
 
 _PATCH = 128
@@ -28,7 +28,7 @@ _RENAMINGS = (
 def read_esrgan(path: Path) -> tuple[Description, dict[str, Tensor]] | None:
     """None unless the file holds such a net. None of its code is run."""
     try:
-        loaded = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        loaded = load_state_dict(path)
     except Exception:  # Other bytes surface as almost any exception.
         return None
     if (found := recognise(loaded)) is None:

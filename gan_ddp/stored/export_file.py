@@ -9,10 +9,11 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from gan_ddp.config.migrations import migrate_description
 from gan_ddp.errors import UserError
 from gan_ddp.stored.description import Description
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 takes `${...}` in the description as text. A file without any is written as that.
 DESCRIPTION_KEY, _VERSION_KEY = "gan_ddp.description", "gan_ddp.format_version"
 
 
@@ -21,7 +22,8 @@ def encode_export(description: Description, state: dict[str, Tensor], half: bool
     tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
     if half:
         tensors = {name: tensor.half() if _worth_halving(tensor) else tensor for name, tensor in tensors.items()}
-    metadata = {_VERSION_KEY: str(FORMAT_VERSION), DESCRIPTION_KEY: description.model_dump_json()}
+    text = description.model_dump_json()
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION if "${" in text else 1), DESCRIPTION_KEY: text}
     # safetensors writes the two entries in either order, and one model should give one file.
     entries = [f'"{key}":{json.dumps(text, ensure_ascii=False)}'.encode() for key, text in metadata.items()]
     return safetensors.torch.save(tensors, metadata).replace(b",".join(entries[::-1]), b",".join(entries), 1)
@@ -46,6 +48,7 @@ def read_export(path: Path) -> tuple[Description, dict[str, Tensor]]:
             f"{path} has format_version {version}, and this gan_ddp reads up to {FORMAT_VERSION}. Upgrade gan_ddp."
         )
     try:
-        return Description.model_validate_json(metadata.get(DESCRIPTION_KEY, "")), state
+        description = Description.model_validate_json(metadata.get(DESCRIPTION_KEY, ""))
     except ValidationError as error:
         raise UserError(f"The model's description in {path} is damaged. Export it again.") from error
+    return Description(**migrate_description(dict(description), int(version))), state

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gan_ddp import console
 from gan_ddp.config.schema import spelled
 from gan_ddp.errors import UserError
+from gan_ddp.models.soundness import require_finite
 from gan_ddp.objectives.augmentation import AdaptiveAugmentation
 from gan_ddp.stored.description import Description
 from gan_ddp.stored.loading import read_model
@@ -48,7 +49,9 @@ def initialise_from(
                 return old
             return _move_classes(old, new, class_axes()[role].get(name), old_names, class_names)
 
-        return _load_what_fits(net, old_state, convert)
+        missed = _load_what_fits(net, old_state, convert)
+        require_finite(net, f"the {role} in {model}")
+        return missed
 
     missed = {"generator": carry_over("generator", generator, stored.generator)}
     if all(name in missed["generator"] for name, weight in generator.named_parameters() if weight.ndim > 1):

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -12,7 +13,9 @@ from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.data.pixels import contiguous_inputs
 from gan_ddp.errors import UserError
-from gan_ddp.runs.checkpoint_file import BEST, DamagedCheckpoint, list_checkpoints, read_checkpoint
+from gan_ddp.evaluation.calibration import calibrate_on
+from gan_ddp.models.soundness import require_finite
+from gan_ddp.runs.checkpoint_file import DamagedCheckpoint, read_checkpoint, read_newest
 from gan_ddp.stored.description import Description, StoredModel
 from gan_ddp.stored.esrgan_weights import read_esrgan
 from gan_ddp.stored.export_file import read_export
@@ -39,7 +42,7 @@ class Model:
             raise UserError(
                 f"This model's task is {self.description.task['name']}: it takes images. Use `gan-ddp apply`."
             )
-        return self.description.task.get("latent_dim") or self.generator.latent_dim  # type: ignore[return-value]
+        return int(self.description.task.get("latent_dim") or self.generator.latent_dim)  # type: ignore[arg-type]
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -57,7 +60,8 @@ def load_generator(
     """
     if generator is None:
         return load_model(model, trust_code).generator
-    return _with_weights(generator, read_model(model), model)
+    stored = read_model(model)
+    return _calibrated(_with_weights(generator, stored, model), stored, model)
 
 
 def load_model(model: str | os.PathLike[str], trust_code: bool = False, device: torch.device | str = "cpu") -> Model:
@@ -65,7 +69,8 @@ def load_model(model: str | os.PathLike[str], trust_code: bool = False, device: 
     generator = _with_weights(stored.description.build(trust_code)[0], stored, model)
     if is_import_path(stored.description.name):  # It may call `view`.
         contiguous_inputs(generator)
-    return Model(generator.to(device).requires_grad_(False), stored.description, torch.device(device))
+    generator = _calibrated(generator.to(device).requires_grad_(False), stored, model)
+    return Model(generator, stored.description, torch.device(device))
 
 
 def _with_weights(generator: nn.Module, stored: StoredModel, model: object) -> nn.Module:
@@ -76,9 +81,23 @@ def _with_weights(generator: nn.Module, stored: StoredModel, model: object) -> n
             f"The weights in {model} do not fit '{stored.description.supplied or stored.description.name}' as its "
             f"code is now. Go back to the code that trained it. {' '.join(str(error).split())[:300]}"
         ) from error
+    require_finite(generator, f"the generator in {model}")
     if not hasattr(generator, "class_names"):
         generator.class_names = stored.description.class_names  # type: ignore[assignment]
     return generator.eval()
+
+
+def _calibrated(generator: nn.Module, stored: StoredModel, model: object) -> nn.Module:
+    """A run that is asked to stop saves at once, and leaves this to whoever uses its average."""
+    if stored.calibration:
+        with console.stage("Measuring the averaged generator's statistics, for which its run had no time"):
+            calibrate_on(generator, stored.calibration)
+    elif stored.calibration is not None:
+        console.warn(
+            f"The run was ended before it had measured the statistics of the averaged generator in {model}, so those "
+            "of the live one stand in. For the exact ones, launch it again with train.max_minutes=0.1."
+        )
+    return generator
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -102,8 +121,8 @@ def names_a_model(name: str) -> bool:
 def read_model(model: str | os.PathLike[str]) -> StoredModel:
     """A MODEL's tensors and description. Nothing is built or imported."""
     path = Path(model).expanduser()
-    if path.is_dir() and (checkpoints := list_checkpoints(path) or list(path.glob(f"checkpoints/{BEST}"))):
-        return _read_newest(checkpoints)
+    if path.is_dir() and (found := _read_run(path)):
+        return found
     if not path.is_file() and str(model) in list_pretrained():
         path = PRETRAINED / f"{model}.safetensors"
     if path.is_dir():
@@ -116,7 +135,8 @@ def read_model(model: str | os.PathLike[str]) -> StoredModel:
     if path.suffix in (".onnx", ".pt2"):
         raise UserError(f"{path} is for other runtimes and cannot be read back. Give the run folder or a .safetensors.")
     try:
-        return StoredModel(*read_export(path)) if path.suffix == ".safetensors" else _read_checkpoint(path)
+        is_export = path.suffix == ".safetensors"
+        stored = StoredModel(*read_export(path)) if is_export else _of_checkpoint(path, read_checkpoint(path))
     except UserError as error:
         if isinstance(error, DamagedCheckpoint) and is_archive(path):  # The other readers would not notice.
             raise
@@ -124,21 +144,26 @@ def read_model(model: str | os.PathLike[str]) -> StoredModel:
             return foreign
         if (published := read_esrgan(path)) is None:
             raise
-        return StoredModel(*published)
+        stored = StoredModel(*published)
+    stored.description.require_room_in(path)
+    return stored
 
 
-def _read_newest(checkpoints: list[Path]) -> StoredModel:
-    for path in reversed(checkpoints[1:]):
-        try:
-            return _read_checkpoint(path)
-        except DamagedCheckpoint as error:
-            console.warn(f"{error} Trying the one before.")
-    return _read_checkpoint(checkpoints[0])
+def _read_run(folder: Path) -> StoredModel | None:
+    path, state, _, damaged = read_newest(folder)
+    if path is None or state is None:
+        if damaged:
+            raise next(iter(damaged.values()))
+        return None
+    for error in damaged.values():
+        console.warn(f"{error} It is passed over.")
+    (stored := _of_checkpoint(path, state)).description.require_room_in(path)
+    return stored
 
 
-def _read_checkpoint(path: Path) -> StoredModel:
-    state = read_checkpoint(path)
+def _of_checkpoint(path: Path, state: dict[str, Any]) -> StoredModel:
     try:
-        return StoredModel(Description.of_checkpoint(state), state["generator_ema"], state["discriminator"])
-    except (KeyError, TypeError, ValidationError) as error:
+        weights = state["generator_ema"], state["discriminator"]
+        return StoredModel(Description.of_checkpoint(state), *weights, calibration=state.get("calibration"))
+    except (KeyError, TypeError, AttributeError, ValidationError) as error:
         raise UserError(f"{path} does not describe a model. Give a checkpoint that gan_ddp wrote.") from error

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from gan_ddp import console
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.fidelity import psnr, ssim
-from gan_ddp.models.perceptual import Perceptual, choose_backbone
+from gan_ddp.models.backbones import naming_the_mend
+from gan_ddp.models.perceptual import Perceptual
 from gan_ddp.objectives.batch import Batch
 from gan_ddp.objectives.task import Task
 from gan_ddp.runs.pictures import are_pictures
@@ -16,22 +16,16 @@ Backbone = Literal["vgg16", "vgg19", "resnet18", "dinov2"] | None
 
 
 class FidelityTask(Task):
-    """A backbone that cannot be had is an error if the loss needs it, and otherwise costs only a score."""
-
     higher_is_better = ("psnr", "ssim", "baseline_psnr", "baseline_ssim")
 
     def __init__(self, backbone: Backbone, weights: str | None, loss_needs_it: bool) -> None:
         super().__init__()
         if backbone is None and loss_needs_it:
             raise UserError("The perceptual loss needs a task.backbone. Name one, or set task.perceptual=0.")
-        try:
-            self.backbone = None if backbone is None else choose_backbone(backbone, weights)
-            self.lpips = Perceptual(self.backbone, distance="lpips", weights=weights) if self.backbone else None
-        except UserError as error:
-            if loss_needs_it or weights:
-                raise
-            console.warn(f"There will be no perceptual score, as with task.backbone=null. {error}")
-            self.backbone = self.lpips = None
+        self.backbone = backbone
+        others = "another net" if loss_needs_it else "another net, or null for no perceptual score"
+        with naming_the_mend(f"task.weights takes a local file, and task.backbone {others}."):
+            self.lpips = Perceptual(backbone, distance="lpips", weights=weights) if backbone else None
 
     def settled_arguments(self) -> dict[str, Any]:
         return {"backbone": self.backbone}

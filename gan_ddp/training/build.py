@@ -10,17 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config
-from gan_ddp.config.stored import to_plain
 from gan_ddp.contracts import ROLES, Role
 from gan_ddp.data import Batches, TrainingSet
 from gan_ddp.data.pixels import contiguous_inputs
-from gan_ddp.distributed.batch_norm import synchronised_batch_norms
 from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
+from gan_ddp.evaluation.calibration import Exercise
 from gan_ddp.evaluation.sampling import Probe
 from gan_ddp.models.registry import check_model, get_model, with_implied_arguments
 from gan_ddp.objectives.objective import Objective
@@ -46,9 +44,10 @@ from gan_ddp.training.preflight import (
 )
 from gan_ddp.training.recompute import recomputing
 from gan_ddp.training.schedules import Schedule
+from gan_ddp.training.splitting import batch_norms_in
 from gan_ddp.training.statistics import Statistics
 from gan_ddp.training.trainer import Trainer, plan_phases
-from gan_ddp.training.value_ranges import warn_of_ranges
+from gan_ddp.training.value_ranges import check_ranges
 
 
 @dataclass(frozen=True)
@@ -89,9 +88,6 @@ def assemble(
 ) -> Trainer:
     """Leaving `cleanup` gives the nets back as they came."""
     train, shard, precision, workers = config.train, parts.shard, parts.precision, strategy.workers
-    for net in parts.nets.values():
-        if train.sync_batchnorm and workers and workers.size > 1:
-            cleanup.enter_context(synchronised_batch_norms(net, workers))
     if not train.channels_last:
         for net in (*parts.nets.values(), parts.spare_generator):
             cleanup.enter_context(contiguous_inputs(net))
@@ -110,17 +106,24 @@ def assemble(
     phases = plan_phases(generator, discriminator, parts.objective, train)
 
     seed, device, task = config.run.seed, precision.device, parts.objective.task
-    count, flip = train.d_steps + train.g_takes_new_reals, config.data.flip
+    count, flip = train.d_steps + train.takes_extra_reals, config.data.flip
     batches = Batches(parts.data, seed, shard.batch_size, shard.rows, flip, device, precision.dtype, ahead=count)
     cleanup.callback(batches.close)
     feed = Feed(batches, shard, count, seed, bool(parts.num_classes))
-    exercise = Probe(task, parts.data, device).exercise(bool(parts.num_classes))
+    # Not a rank's share of the batch, or the average's statistics would depend on the number of ranks.
+    exercise = Exercise(
+        Probe(task, parts.data, device), bool(parts.num_classes), train.micro_batch_size or train.batch_size
+    )
     ema = (ShardedAverage if strategy.shards_weights else AveragedGenerator)(
         generator, shard.batch_size, **dict(config.ema), exercise=exercise, spare=parts.spare_generator
     )
     guard = SkipGuard(parts.nets.values(), parts.objective, train.max_skipped_steps)
     steps = train.steps if strategy.keeps_records else math.inf  # A worker goes on until its server says stop.
-    return Trainer(phases, strategy, feed, parts.objective, parts.schedule, ema, guard, Statistics(), precision, steps)
+    synchronised = parts.findings.in_step if train.sync_batchnorm and workers and workers.size > 1 else []
+    norms = [layer for role in synchronised for layer in batch_norms_in(parts.nets[role])]
+    return Trainer(
+        phases, strategy, feed, parts.objective, parts.schedule, ema, guard, Statistics(), precision, steps, norms
+    )
 
 
 def prepare(
@@ -181,16 +184,17 @@ def prepare(
             spares, spare_objective, samples, num_classes, tried_in, config.train, survey, budget.watching_activations
         )
         if world.is_leader:
-            warn_of_ranges(findings.endings, data, config.loss.name)
+            is_zoo = "generator" not in own_nets and not is_import_path(config.model.name)
+            findings.faults += check_ranges(
+                findings.endings, data, config.loss.name, is_zoo and objective.task.from_noise
+            )
         for weight in nn.ModuleList(spares.values()).parameters() if sharded else ():
             weight.data = weight.new_empty(0)  # Room for the real nets. The average will bring its own shards.
         return spares["generator"], findings
 
     spare, findings = world.together(trial)
-    if findings.takes_batch_means and len(shard.micro_rows) > 1:
-        console.warn(
-            "The loss has a mean over the batch, which spans the ranks but not train.micro_batch_size's pieces."
-        )
+    findings.faults = world.share(findings.faults)
+    findings.in_step = [role for role in ROLES if not world.any(findings.habits[role].picks_its_path)]
     if world.any(not findings.channels_last):
         config = _changed(config, "train", channels_last=False)
     originals = own_nets if sharded else {}  # Sharding cannot be undone, so copies are trained.
@@ -255,14 +259,14 @@ def _nets(config: Config, num_classes: int, precision: Precision, own: dict[Role
 
 
 def _setup(config: Config, parts: Components, stop: Callable[[], bool]) -> StrategySetup:
-    plain = to_plain(config)
+    plain = config.model_dump(mode="json")
     shared = [
         *(plain[key] for key in ("model", "task", "loss", "augment")),
         config.run.seed,
         config.run.freeze_d_layers,
     ]
     shared += [config.train.batch_size, config.train.d_steps, parts.num_classes, parts.data.fingerprint]
-    shared += [config.train.g_takes_new_reals]
+    shared += [config.train.takes_extra_reals, config.train.g_first]
     return StrategySetup(
         optimizers=parts.optimizers,
         scale_loss=parts.precision.name == "fp16",

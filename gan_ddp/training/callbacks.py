@@ -1,8 +1,10 @@
 """The run as callbacks see it. Logging, scoring, previews and saving are callbacks like a user's."""
 
+import math
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, SupportsFloat
@@ -17,23 +19,31 @@ from gan_ddp.training.trainer import Trainer
 
 HOOKS = ("on_start", "on_step", "on_evaluation", "on_end")
 _OF_THIS_LAUNCH = ("images_per_second", "peak_gpu_bytes")
+_SLOW_STEP_SECONDS = 20  # torchrun kills its ranks 30 s after it has asked them to stop.
 
 
 class Run:
-    def __init__(self, trainer: Trainer, path: Path) -> None:
+    """`signalled` says whether this rank has been asked to stop."""
+
+    def __init__(self, trainer: Trainer, path: Path, signalled: Callable[[], bool] = bool) -> None:
         self.trainer, self.path, self.group = trainer, path, trainer.strategy.group
         self.rank, self.world_size = self.group.rank, self.group.size
         self.device, self.dtype = trainer.precision.device, trainer.precision.dtype
         self.generator = unwrap(trainer.strategy.nets["generator"])
         self.discriminator = unwrap(trainer.strategy.nets["discriminator"])
         self.is_stopping = False  # The ranks have agreed that this step is the launch's last.
+        self.is_interrupted = False  # By a signal, so saving must not wait for anything else.
         self.ends_early = False
+        self.is_out_of_time = False  # This step is the last that fits in train.max_minutes.
+        self.is_slow = False  # A launcher would not wait for the end of such a step.
+        self.step_seconds = 0.0  # What the latest step took on this rank, without its callbacks.
+        self.deadline = math.inf  # By `time.monotonic`.
         self.is_unscored = False  # The step is trained, but neither evaluated nor shown to the other callbacks.
         self.measured: dict[str, float] = {}  # At this step.
         self.due: dict[str, float] = {}  # Those that an interval called for, and not only the run's end.
         self._earlier: dict[str, float] = {}
         self._logged: dict[str, float] = {}
-        self._wants_to_stop = False
+        self._wants_to_stop, self._has_one_step_left, self._signalled = False, False, signalled
         self._failure: Exception | None = None
         self._callbacks: Sequence[Any] = ()
         self._checkpointer: Any = None
@@ -53,11 +63,12 @@ class Run:
 
     @property
     def at_last_step(self) -> bool:
-        return self.trainer.finished or self.ends_early
+        """Of this launch, unless something stops it."""
+        return self.trainer.finished or self.ends_early or self.is_out_of_time
 
     @property
     def finished(self) -> bool:
-        return self.at_last_step and not self.is_unscored
+        return (self.trainer.finished or self.ends_early) and not self.is_unscored
 
     def log(self, name: str, value: SupportsFloat) -> None:
         """Add a number to this step's metrics. Where several ranks log a name, their mean is taken."""
@@ -85,15 +96,16 @@ class Run:
             if hasattr(callback, "on_start"):
                 callback.on_start(self)
         try:
-            for _ in self._steps():
+            for _ in () if self.is_interrupted else self._steps():
                 if not self._measure(measurers):
                     break
                 self.notify("on_step", watchers)
                 self._agree()
                 self.notify("on_step", recorders)
+                if not self.is_stopping:
+                    self.save_if_due()
                 if self.is_stopping:
                     break
-                self.save_if_due()
             if checkpointer:
                 checkpointer.save_last(self)
         except RuntimeError as error:
@@ -113,6 +125,28 @@ class Run:
     def save_if_due(self) -> None:
         if self._checkpointer:
             self._checkpointer.save_if_due(self)
+
+    def with_average(self, work: Callable[[], None]) -> bool:
+        """All ranks call this, and the leader works with the averaged generator. False if a signal cut that short."""
+
+        def attempt() -> bool:
+            with ExitStack() as hooks, suppress(Interrupted):
+                for module in self.trainer.ema.net.modules():
+                    if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                        hooks.enter_context(module.register_forward_pre_hook(lambda *_: self.yield_to_stop()))
+                work()
+                return True
+            return False
+
+        self.trainer.ema.gather()
+        is_done = not self.is_interrupted and self.group.on_leader(attempt)
+        if self.group.any(self._signalled()):
+            self.is_interrupted = self.is_stopping = True
+        return is_done
+
+    def yield_to_stop(self) -> None:
+        if self._signalled():
+            raise Interrupted
 
     @contextmanager
     def saving_before_failure(self) -> Iterator[None]:
@@ -140,9 +174,12 @@ class Run:
         if self.is_unscored:  # The launch before ended in this step's evaluation.
             self.trainer.set_options(self.step - 1)
             yield self.step
+        began = time.monotonic()
         for step in self.trainer.steps():
-            self.measured, self.due = {}, {}
+            self.measured, self.due, self.step_seconds = {}, {}, time.monotonic() - began
+            self.is_out_of_time = self._has_one_step_left
             yield step
+            began = time.monotonic()
 
     def _measure(self, measurers: Sequence[Any]) -> bool:
         """They work together, so a stop or a failure cuts them short on all ranks. The next launch does it again."""
@@ -151,11 +188,17 @@ class Run:
             for measurer in filter(None, measurers):
                 measurer.on_step(self)
             self.is_unscored = False
+        if self.is_unscored:
+            self.is_interrupted = self.group.any(self._signalled())
         return not self.is_unscored
 
     def _agree(self) -> None:
-        stops, logs = self.group.sum_(torch.tensor([self._wants_to_stop, len(self._logged)])).tolist()
-        self.is_stopping = bool(stops) or self.finished
+        own = [self._wants_to_stop, self._signalled(), self.step_seconds > _SLOW_STEP_SECONDS]
+        own += [time.monotonic() + self.step_seconds >= self.deadline, bool(self._logged)]
+        stops, self.is_interrupted, self.is_slow, self._has_one_step_left, logs = (
+            self.group.sum_(torch.tensor(own, dtype=torch.int64)).bool().tolist()
+        )
+        self.is_stopping = stops or self.is_interrupted or self.at_last_step
         if logs:
             values = defaultdict(list)
             for logged in self.group.gather(self._logged):

@@ -4,6 +4,7 @@ import io
 import pickle
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,11 @@ from torch import Tensor
 from gan_ddp import console
 from gan_ddp.contracts import Stateful
 from gan_ddp.errors import UserError, first_line, listing
+from gan_ddp.evaluation.calibration import Exercise, Inputs
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.strategies.tensors import stored_buffers
 from gan_ddp.training.callbacks import Run
+from gan_ddp.training.ema import AveragedGenerator
 from gan_ddp.training.guards import check_replicas, checksum
 from gan_ddp.training.scoring import Scorer
 from gan_ddp.training.sharded_state import gather_state
@@ -84,6 +87,7 @@ class Checkpointer:
     ) -> None:
         self._every, self._header, self._scorer, self._writer = every, header, scorer, writer
         self._saved_step, self._saved_unscored = 0, False
+        self._owes_statistics = False  # On the leader: the last checkpoint cannot be calibrated by whoever loads it.
         trainer = run.trainer
         self._shared: dict[str, Stateful] = {
             "generator": run.generator,
@@ -129,10 +133,11 @@ class Checkpointer:
         """Called after each step, and also before an evaluation, which the checkpoint then leaves to be done."""
         if self._is_saved(run):
             return
-        due = run.step % self._every == 0 or run.step == self._saved_step or run.at_last_step
+        is_model = run.step % self._every == 0 or run.at_last_step or self._is_best(run.step)
+        due = run.step % self._every == 0 or run.step == self._saved_step or run.at_last_step or run.is_slow
         # One skipped update is routine in fp16. After more, the weights may be the cause, and are not worth keeping.
-        if (due or self._is_best(run.step)) and (skipped := run.trainer.guard.check(run.step)) <= 1:
-            self._save(run, numbered=due, prune=not skipped)
+        if (due or is_model) and (skipped := run.trainer.guard.check(run.step)) <= 1:
+            self._save(run, numbered=due, prune=not skipped, calibrated=is_model)
             if run.is_unscored:  # An evaluation can run out of memory at once.
                 self._wait(run)
         if self._writer and self._writer.has_failed:
@@ -141,8 +146,16 @@ class Checkpointer:
     def save_last(self, run: Run) -> None:
         """Save the step at which the launch ends, and wait until all is on disk."""
         if not self._is_saved(run):
-            self._save(run, numbered=True, prune=not run.trainer.guard.check(run.step))
+            if not run.at_last_step:
+                console.say(f"Saving step {run.step}...")
+            self._save(run, numbered=True, prune=not run.trainer.guard.check(run.step), calibrated=True)
         self._wait(run)
+        if run.group.share(self._owes_statistics):  # The training state is safe by now.
+            with run.saving_before_failure():
+                run.trainer.ema.gather()
+                run.group.on_leader(run.trainer.ema.calibrate)
+                self._save(run, numbered=True, prune=False, calibrated=False)
+            self._wait(run)
 
     def _is_saved(self, run: Run) -> bool:
         return (run.step, run.is_unscored) == (self._saved_step, self._saved_unscored)
@@ -153,12 +166,14 @@ class Checkpointer:
     def _is_best(self, step: int) -> bool:
         return self._scorer is not None and self._scorer.best_step == step
 
-    def _save(self, run: Run, numbered: bool, prune: bool) -> None:
-        group, step = run.group, run.step
+    def _save(self, run: Run, numbered: bool, prune: bool, calibrated: bool) -> None:
+        """Calibrating the average can take minutes, so neither a signal nor a coming evaluation waits for it."""
+        group, step, ema = run.group, run.step, run.trainer.ema
         check_replicas({"generator": run.generator, "discriminator": run.discriminator}, group)
-        run.trainer.ema.gather()
+        ema.gather()
         with run.saving_before_failure():  # This reads data, which may be why the run stops.
-            group.on_leader(run.trainer.ema.calibrate)
+            if calibrated and not run.is_unscored:
+                run.with_average(ema.calibrate)
         state: dict[str, Any] = {name: part.state_dict() for name, part in self._shared.items()}
         if sharded := run.trainer.strategy.shards_weights:
             self._wait(run)  # One spool on the disk at a time.
@@ -175,12 +190,23 @@ class Checkpointer:
         def hand_over() -> None:
             assert self._writer is not None
             whole = {"step": step, **self._header, **(state if sharded else _snapshot(state))}
+            if not ema.is_calibrated:
+                whole["calibration"] = _calibration_inputs(ema)
+            self._owes_statistics = whole.get("calibration") == []
             self._writer.submit(whole, step, numbered, best=self._is_best(step), prune=prune)
 
         group.barrier()
         group.on_leader(hand_over)  # All wait here until the leader has its own copy.
         if numbered:
             self._saved_step, self._saved_unscored = step, run.is_unscored
+
+
+def _calibration_inputs(ema: AveragedGenerator) -> Inputs:
+    """Those with which a loader can calibrate the average. There are none if that takes the data, or data is lost."""
+    with suppress(Exception):  # Nothing may keep the training state from the disk.
+        if isinstance(ema.exercise, Exercise) and ema.exercise.is_portable:
+            return ema.exercise.inputs(ema.net)
+    return []
 
 
 def _differences(*states: Mapping[str, Any]) -> str:

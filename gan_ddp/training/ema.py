@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
-from gan_ddp.distributed.draws import private_randomness
+from gan_ddp.evaluation.calibration import calibrate, needs_calibration
 from gan_ddp.objectives.wrapped import unwrap
 from gan_ddp.strategies.tensors import is_sharded, local_part, whole
-from gan_ddp.torch_internals import BatchNorm, lerp_each_
+from gan_ddp.torch_internals import lerp_each_
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -33,7 +32,7 @@ class AveragedGenerator:
         exercise: Callable[[nn.Module], object] | None = None,
         spare: nn.Module | None = None,
     ) -> None:
-        self._live, self._batch_size, self._rampup, self._exercise = unwrap(generator), batch_size, rampup, exercise
+        self._live, self._batch_size, self._rampup, self.exercise = unwrap(generator), batch_size, rampup, exercise
         self._half_lives = half_life_images, final_half_life_images
         # Its buffers are stale until `calibrate` has run.
         self.net = (copy_of(self._live) if spare is None else spare).eval().requires_grad_(False)
@@ -66,32 +65,26 @@ class AveragedGenerator:
         self.calibrate()
         return self.net
 
-    @torch.no_grad()
-    def calibrate(self) -> None:
-        if self._calibrated:
-            return
-        self._take_live_buffers()
-        if self._exercise and (trackers := [layer for layer in self.net.modules() if _tracks_weights(layer)]):
-            for layer in trackers:
-                layer.train()
-                if isinstance(layer, BatchNorm):
-                    layer.reset_running_stats()
-                    layer.momentum = None  # A plain mean over the batches.
-            try:
-                with private_randomness(0, self._averages[0].device):
-                    self._exercise(self.net)
-            except Exception:
-                self._take_live_buffers()  # The net is still saved, and must be of use.
-                raise
-            finally:
-                self.net.eval()
-        self._calibrated = True
+    @property
+    def is_calibrated(self) -> bool:
+        return self._calibrated or not (self.exercise and needs_calibration(self.net))
 
+    def calibrate(self) -> None:
+        if not self._calibrated:
+            self._take_live_buffers()
+            if self.exercise and not self.is_calibrated:
+                calibrate(self.net, self.exercise)
+            self._calibrated = True
+
+    @torch.no_grad()
     def _take_live_buffers(self) -> None:
         for ours, theirs in zip(self.net.buffers(), self._live.buffers(), strict=True):
             ours.copy_(theirs)
 
     def state_dict(self) -> dict[str, Any]:
+        """With the live net's statistics, unless it has been calibrated since the last update."""
+        if not self._calibrated:
+            self._take_live_buffers()
         return self.net.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -139,8 +132,3 @@ def copy_of(module: M) -> M:
     """`deepcopy` alone refuses the weight that the older spectral norm leaves behind after a forward."""
     held = [value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value)]
     return deepcopy(module, {id(value): value.detach().clone() for value in held if not value.is_leaf})
-
-
-def _tracks_weights(layer: nn.Module) -> bool:
-    """Batch norm, and spectral norm in either of torch's forms."""
-    return isinstance(layer, BatchNorm | parametrize.ParametrizationList) or hasattr(layer, "weight_u")

@@ -21,6 +21,7 @@ class Shard:
     batch_size: int
     rows: slice
     micro_rows: list[slice]
+    micro_size: int  # Of the largest micro-batch. A server, which has none, knows its workers'.
 
     @classmethod
     def of_worker(cls, config: TrainConfig, worker: int | None, workers: int) -> "Shard":
@@ -31,11 +32,12 @@ class Shard:
                 f"train.batch_size={config.batch_size} cannot be split evenly over {workers} training ranks. "
                 f"Use {fitting}."
             )
-        if worker is None:
-            return cls(config.batch_size, slice(0, 0), [])
         pieces = math.ceil(size / (config.micro_batch_size or size))
+        if worker is None:
+            return cls(config.batch_size, slice(0, 0), [], math.ceil(size / pieces))
         bounds = [worker * size + size * piece // pieces for piece in range(pieces + 1)]
-        return cls(config.batch_size, slice(bounds[0], bounds[-1]), [slice(*pair) for pair in pairwise(bounds)])
+        micro_rows = [slice(*pair) for pair in pairwise(bounds)]
+        return cls(config.batch_size, slice(bounds[0], bounds[-1]), micro_rows, math.ceil(size / pieces))
 
     @property
     def size(self) -> int:

@@ -1,12 +1,14 @@
 """One launch of a run, from joining the other ranks to saying where the results are."""
 
-import shlex
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from gan_ddp import console
@@ -15,13 +17,14 @@ from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import Config
 from gan_ddp.config.stored import to_plain, to_yaml
 from gan_ddp.data import TrainingSet
+from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.distributed.world import fail_to_join, join_world
 from gan_ddp.errors import UserError
+from gan_ddp.evaluation.calibration import Exercise, needs_calibration
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
 from gan_ddp.evaluation.sampling import Probe
 from gan_ddp.models import blurring
 from gan_ddp.objectives.task import Task
-from gan_ddp.runs.checkpoint_file import BEST, step_name
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.runs.data_record import record_files
 from gan_ddp.runs.folder import RunFolder
@@ -30,12 +33,14 @@ from gan_ddp.runs.resuming import check_changes
 from gan_ddp.stored.fine_tuning import initialise_from
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.registry import build_strategy
+from gan_ddp.training.announcing import conclude, introduce
 from gan_ddp.training.build import Components, Supplied, assemble, prepare
 from gan_ddp.training.callbacks import Run, check_callbacks, with_whole_average
 from gan_ddp.training.checkpointing import Checkpointer
 from gan_ddp.training.kernels import choose_blur
 from gan_ddp.training.machine import tuned
 from gan_ddp.training.memory import explaining_exhaustion
+from gan_ddp.training.pace import Pace
 from gan_ddp.training.previews import Previewer
 from gan_ddp.training.profiling import profiling
 from gan_ddp.training.replay import Replayer
@@ -75,7 +80,7 @@ class Launch:
     def __init__(self, config: Config, supplied: Supplied, callbacks: Sequence[Any] = ()) -> None:
         self._config, self._supplied, self._callbacks = config, supplied, callbacks
         self.folder, self.interrupted = RunFolder(Path(config.run.dir).expanduser()), False
-        self._stop, self._cleanup = StopRequest(), ExitStack()
+        self._stop, self._cleanup, self._began = StopRequest(), ExitStack(), time.monotonic()
 
     def run(self) -> None:
         with console.outliving_readers(), self._cleanup as cleanup:
@@ -83,12 +88,19 @@ class Launch:
             world = cleanup.enter_context(join_world(device, timeout, share_gpus=self._config.strategy.name == "redis"))
             own_nets = self._supplied.generator is not None, self._supplied.discriminator is not None
             self._config = settle(self._config, world, *own_nets)
+            sources = [self._config.data.source, self._config.data.inputs] if self._supplied.data is None else []
+            world.on_leader(lambda: self.folder.refuse_inside(sources))
             cleanup.enter_context(explaining_exhaustion(self._config))
             cleanup.enter_context(tuned(self._config.train, world, sharded=self._config.strategy.name == "fsdp"))
             cleanup.callback(self.folder.release)
             strategy = build_strategy(self._config.strategy, world)
             cleanup.push(lambda failure, *_: strategy.close(failed=failure is not None))
             self._config, parts = prepare(self._config, strategy, world, self._supplied)
+            if faults := parts.findings.faults:
+                is_worker = self._config.strategy.arguments.get("role") == "worker"
+                if not (is_worker or world.on_leader(lambda: self.folder.has_saved)):
+                    raise UserError(" ".join(faults))
+                console.warn(" ".join(faults))  # A run that has begun may go on.
             (self._train_and_record if strategy.keeps_records else self._train_for_others)(parts, strategy)
             self.interrupted = strategy.group.any(self._stop.by_interrupt)
 
@@ -104,13 +116,13 @@ class Launch:
         # Only the leader looks at the folder, so the other nodes need not see it.
         held = HeldCheckpoint(self.folder, group) if strategy.shards_weights else None
         if (checkpoint := held.outline if held else group.on_leader(self.folder.acquire)) is not None:
-            changes = group.on_leader(partial(check_changes, checkpoint, header, path, parts.data))
+            changes = group.on_leader(partial(check_changes, checkpoint, header, config, path, parts.data))
         elif (source := config.run.init_from) is not None:
             (G, D), classes = parts.nets.values(), parts.data.class_names[: parts.num_classes]
             augment = None if "probability" in config.augment.arguments else parts.objective.augment
             group.on_leader(lambda: initialise_from(source, G, D, classes, config.run.trust_code, augment))
 
-        run = Run(assemble(config, parts, strategy, cleanup, self._stop.received), path)
+        run = self._assemble(parts, strategy)
         writer = cleanup.enter_context(CheckpointWriter(path, config.checkpoint.keep)) if group.is_leader else None
         checkpointer = Checkpointer(run, config.checkpoint.every, header, scorer, self._callbacks, writer)
         recorded_blur = (checkpoint or {}).get("blur")
@@ -121,47 +133,67 @@ class Launch:
             if run.finished:
                 remedy = "eval.patience" if run.ends_early else "train.steps"
                 console.say(f"{path} has already finished, at step {run.step}. Raise {remedy} to extend it.")
+                if ignored := [change for key, change in changes.items() if key != "run.dir"]:
+                    console.warn(f"So these have no effect: {'; '.join(ignored)}. Another run.dir starts a new run.")
                 return
-            console.say("\n".join([f"Resuming {path} from step {run.step}.", *changes]))
-        self._introduce(parts, run)
-        header["blur"], replayer = self._speed_up(parts, run, recorded_blur)
+            console.say(
+                "\n".join(
+                    [f"Resuming {path} from step {run.step}.", *(f"  changed {each}" for each in changes.values())]
+                )
+            )
+        introduce(config, self._supplied, parts, run)
+        probe = Probe(parts.objective.task, parts.data.held_out or parts.data, group.device)
+        previewer = Previewer(
+            config.log.sample_every, probe, parts.num_classes, config.run.seed, parts.shard.micro_size
+        )
+        trial = partial(_try_looking, run, previewer, scorer)
+        header["blur"], replayer = self._speed_up(parts, run, recorded_blur, trial)
 
         cleanup.enter_context(self._stop.listening())
         recorded = run.step - run.is_unscored
         if scorer and not scorer.best_step:
             group.on_leader(self.folder.keep_best)
         journal = group.together(lambda: self._open_journal(recorded, parts.data) if group.is_leader else None)
-        probe = Probe(parts.objective.task, parts.data.held_out or parts.data, group.device)
-        previewer = Previewer(config.log.sample_every, probe, parts.num_classes, config.run.seed, journal)
+        previewer.journal = journal
         with console.progress("Training", config.train.steps, recorded) as bar, ExitStack() as tracing:
             trace = path / "profile" / f"rank-{group.rank}.json"
             profiler = config.train.profile and tracing.enter_context(profiling(trace, config.train.steps - run.step))
             run.proceed(
                 measurers=[Meter(config.log.every), scorer],
-                watchers=[*with_whole_average(self._callbacks), replayer, run.trainer.feed, self._stop],
-                recorders=[parts.schedule.plateau, Recorder(journal, bar, scorer), previewer, profiler],
+                watchers=[*with_whole_average(self._callbacks), replayer, run.trainer.feed],
+                recorders=[parts.schedule.plateau, Recorder(journal, bar, scorer), Pace(config), previewer, profiler],
                 checkpointer=checkpointer,
             )
-        self._conclude(parts, run, scorer)
+        conclude(config, self._supplied, parts, run, scorer)
         run.raise_failure()
 
     def _train_for_others(self, parts: Components, strategy: Strategy) -> None:
         """An asynchronous worker: its server keeps the run folder, and calls the callbacks."""
-        run = Run(assemble(self._config, parts, strategy, self._cleanup, self._stop.received), self.folder.path)
+        run = self._assemble(parts, strategy)
+        if self._config.strategy.arguments.get("role") != "worker":
+            run.deadline = math.inf  # Its server is of this launch, and needs it for the last step.
         _, replayer = self._speed_up(parts, run, None)
         with self._stop.listening():
             console.say(f"Working for {run.path}.")
-            run.proceed(measurers=[], watchers=[replayer, self._stop], recorders=[])
+            run.proceed(measurers=[], watchers=[replayer], recorders=[])
         run.raise_failure()
+
+    def _assemble(self, parts: Components, strategy: Strategy) -> Run:
+        trainer = assemble(self._config, parts, strategy, self._cleanup, self._stop.received)
+        run = Run(trainer, self.folder.path, self._stop.received)
+        run.deadline = self._began + 60 * (self._config.train.max_minutes or math.inf)
+        return run
 
     def _scorer(self, parts: Components, strategy: Strategy) -> Scorer | None:
         """This also checks the metrics that the best checkpoint, early stopping and a plateau schedule follow."""
         config, task, scorer = self._config.eval, parts.objective.task, None
         if config.every:
+            data, group = parts.data.held_out or parts.data, strategy.group
             evaluator = Evaluator(
-                config, parts.data.held_out or parts.data, parts.num_classes, strategy.group, task=task
+                config, data, parts.num_classes, group, task=task, micro_batch_size=parts.shard.micro_size
             )
-            scorer = Scorer(config, evaluator, parts.findings.task_metrics, self._stop.received)
+            inputs = group.on_leader(lambda: evaluator.inputs_digest(parts.nets["generator"]))
+            scorer = Scorer(config, evaluator, parts.findings.task_metrics, inputs, self._stop.received)
         elif config.patience:
             raise UserError("eval.patience needs evaluation, and eval.every=0 turns it off.")
         if plateau := parts.schedule.plateau:
@@ -171,7 +203,9 @@ class Launch:
             plateau.follow(metric, higher_is_better(metric, task))
         return scorer
 
-    def _speed_up(self, parts: Components, run: Run, recorded_blur: str | None) -> tuple[str | None, Replayer]:
+    def _speed_up(
+        self, parts: Components, run: Run, recorded_blur: str | None, trial: Callable[[], None] | None = None
+    ) -> tuple[str | None, Replayer]:
         config = self._config
         blur = choose_blur(config.train, parts.findings.blurs, parts.shard, recorded_blur, run.group)
         self._cleanup.enter_context(blurring.using(blur or "convolution"))
@@ -188,43 +222,14 @@ class Launch:
         record_files(self.folder.path, data, is_new=done == 0)
         return journal
 
-    def _introduce(self, parts: Components, run: Run) -> None:
-        config, own = self._config, self._supplied.class_names()
-        g_size, d_size = (sum(weight.numel() for weight in net.parameters()) for net in parts.nets.values())
-        beside = sum(each.numel() for weights in run.trainer.strategy.beside_nets.values() for each in weights.values())
-        classes = f" in {parts.num_classes} classes" if parts.num_classes else ""
-        summary = parts.data.summary and f"\n         {parts.data.summary}"
-        console.say(
-            f"Data     {own.get('data', config.data.source)}: {len(parts.data):,} samples of "
-            f"{'x'.join(map(str, parts.data.item_shape))}{classes}{summary}\n"
-            f"Model    {own.get('generator', config.model.name)}: {g_size:,} parameters in G, {d_size:,} in D"
-            f"{f', {beside:,} in the loss' if beside else ''}\n"
-            f"Machine  {run.world_size} rank(s) on {parts.precision.device.type}, {config.strategy.name}, "
-            f"{parts.precision.name}, batch {config.train.batch_size}\n"
-            f"Watch    tensorboard --logdir {shlex.quote(str(run.path))}"
-        )
-        if run.step < (alone := config.train.pretrain_steps):
-            joins = "then D joins" if alone < config.train.steps else "so D never joins this run"
-            console.say(f"G trains alone until step {alone:,} (train.pretrain_steps), {joins}.")
 
-    def _conclude(self, parts: Components, run: Run, scorer: Scorer | None) -> None:
-        step, path, quoted = run.step, run.path, shlex.quote(str(run.path))
-        if not run.finished:
-            console.say(f"Stopped and saved at step {step}. Launch the same command again to resume.")
-            return
-        reason = f", as {scorer.metric} stopped improving" if scorer and run.ends_early else ""
-        lines = [f"Finished at step {step}{reason}.", f"  Checkpoint  {path / 'checkpoints' / step_name(step, '.pt')}"]
-        if scorer and scorer.best_step and (path / "checkpoints" / BEST).exists():
-            best = f"step {scorer.best_step}, {scorer.metric} {scorer.best_value:.4g}"
-            lines.append(f"  Best        {path / 'checkpoints' / BEST} ({best})")
-        if (grid := path / "samples" / step_name(step, ".png")).exists():
-            lines.append(f"  Samples     {grid}")
-        lines += ["Next:", f"  tensorboard --logdir {quoted}"]
-        trust = is_import_path(self._config.model.name)
-        if self._supplied.generator is not None:
-            lines.append(f"  G = gan_ddp.load_generator({str(path)!r}, generator=G)  # The averaged weights.")
-        elif parts.data.is_images and parts.objective.task.from_noise:
-            lines.append(f"  gan-ddp sample {quoted} --seeds 0-63 --grid --out samples{' --trust-code' * trust}")
-        elif parts.data.is_images and not is_import_path(self._config.task.name) and self._supplied.task is None:
-            lines.append(f"  gan-ddp apply {quoted} IMAGE_OR_FOLDER --out results{' --trust-code' * trust}")
-        console.say("\n".join(lines))
+@torch.no_grad()
+def _try_looking(run: Run, previewer: Previewer, scorer: Scorer | None) -> None:
+    """One pass each of a grid, a score and a calibration: replayed updates keep their memory meanwhile."""
+    G, exercise = run.trainer.ema.net, run.trainer.ema.exercise
+    previewer.try_pass(G)
+    if scorer:
+        scorer.evaluator.try_block(G)
+    if isinstance(exercise, Exercise) and needs_calibration(G):
+        with private_randomness(0, run.device):
+            exercise.probe.task.generate(G, next(exercise.batches(G)))

@@ -15,14 +15,14 @@ from typing import Any
 
 import torch
 from rich.filesize import decimal
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
 from gan_ddp.config.registry import is_import_path
-from gan_ddp.config.schema import Config, ModelConfig, Resolution, spelled
+from gan_ddp.config.schema import Config, spelled
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import LocalError, TrainingError, UserError, first_line, is_out_of_memory
-from gan_ddp.models.registry import get_model, with_implied_arguments
+from gan_ddp.models.registry import with_implied_arguments
+from gan_ddp.models.sizing import count_numbers
 from gan_ddp.objectives.task import Task
 from gan_ddp.training.feed import Shard
 
@@ -43,7 +43,9 @@ class Budget:
         if is_import_path(model.name):  # A user's code may not run on the meta device.
             return
         implied = {"scale": task.scale} if hasattr(task, "scale") else {}
-        count = _count_weights(model, data.resolution, data.channels or 1, implied)
+        count = count_numbers(
+            model.name, data.resolution, data.channels or 1, 0, with_implied_arguments(model, implied)
+        )
         # A gradient and two moments join each weight, where they are neither on a GPU nor divided among the ranks.
         copies = 4 if self._on_cpu and self.config.strategy.name == "ddp" else 1
         self._require(
@@ -100,28 +102,6 @@ def explaining_exhaustion(config: Config) -> Iterator[None]:
         if isinstance(error, TrainingError) or not is_out_of_memory(error):
             raise
         raise LocalError(f"Out of memory. {_mend(config)}. The cause: {first_line(error)}.") from error
-
-
-def _count_weights(config: ModelConfig, resolution: Resolution, channels: int, implied: dict[str, Any]) -> float:
-    """How many a zoo model would have without classes. None is allocated."""
-    args = with_implied_arguments(config, implied)
-    try:
-        with torch.device("meta"), _WithoutPowerIterations():
-            nets = get_model(config.name, resolution, channels, **args)
-    except (RuntimeError, TypeError) as error:
-        if "overflow" not in str(error).lower():
-            raise
-        return math.inf
-    return sum(weight.numel() for net in nets for weight in net.parameters() if weight.requires_grad)
-
-
-class _WithoutPowerIterations(TorchFunctionMode):
-    """Those that start a spectral norm take seconds on the meta device."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.normalize:
-            return args[0]
-        return args[0][:, 0] if func is torch.mv else func(*args, **kwargs or {})
 
 
 def _mend(config: Config) -> str:

@@ -20,6 +20,7 @@ from gan_ddp.data.pixels import contiguous_inputs
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import TrainingError, UserError, is_out_of_memory, listing
 from gan_ddp.models import blurring
+from gan_ddp.models.soundness import require_finite
 from gan_ddp.objectives.batch import Batch, Verdict
 from gan_ddp.objectives.objective import Objective
 from gan_ddp.objectives.task import Task, split_output
@@ -28,6 +29,7 @@ from gan_ddp.strategies.tensors import trained_parameters
 from gan_ddp.torch_internals import BatchNorm
 from gan_ddp.training.ema import copy_of
 from gan_ddp.training.machine import Precision
+from gan_ddp.training.splitting import Habits, watching_habits
 from gan_ddp.training.trainer import Phase, plan_phases
 from gan_ddp.training.value_ranges import Ending, ending_of
 
@@ -44,6 +46,10 @@ class Findings:
     blurs: list[blurring.Call] = field(default_factory=list)
     anatomies: dict[Role, Anatomy] = field(default_factory=dict)
     endings: dict[Role, Ending | None] = field(default_factory=dict)
+    habits: dict[Role, Habits] = field(default_factory=dict)
+    in_step: list[Role] = field(default_factory=list)  # The nets that take the same path on all ranks.
+    faults: list[str] = field(default_factory=list)  # The run could go on with them, and would learn badly.
+    unreached: list[str] = field(default_factory=list)  # Weights that no loss of the trial depended on.
 
 
 def check_nets(nets: dict[Role, nn.Module]) -> None:
@@ -52,13 +58,14 @@ def check_nets(nets: dict[Role, nn.Module]) -> None:
             raise UserError(f"The {role} must be a bare nn.Module, and is a {type(net).__name__}. We do the wrapping.")
         if not trained_parameters(net):
             raise UserError(f"The {role} has no weights to train. If they are frozen, call its requires_grad_(True).")
+        require_finite(net, f"the {role}")
 
 
 def check_combination(loss: LossConfig, generator: nn.Module, discriminator: nn.Module, is_zoo: bool) -> None:
     if any(isinstance(layer, nn.SyncBatchNorm) for net in (generator, discriminator) for layer in net.modules()):
         raise UserError(
             "The model has nn.SyncBatchNorm, which hangs when one rank samples alone. "
-            "Use plain batch norm, and set train.sync_batchnorm=true."
+            "Use plain batch norm, which train.sync_batchnorm synchronises."
         )
     penalties = {entry.name for entry in loss.regularizers.values()}
     spectral = any(is_parametrized(layer) for layer in discriminator.modules())
@@ -136,7 +143,7 @@ def try_out(
             generator, task = nets["generator"], objective.task
             prepared = _prepared(task, generator, replace(batch))
             with watching(len(batch.reals)), precision.autocast():
-                findings.endings = _first_pass(task, nets, prepared)
+                _first_pass(task, nets, prepared, findings)
             with torch.no_grad():
                 findings.task_metrics = list(task.metrics(task.infer(generator, prepared), prepared))
             findings.anatomies = {role: Anatomy() for role in nets if survey}
@@ -178,8 +185,9 @@ def _explain(error: Exception, batch: Batch, num_classes: int) -> NoReturn:
     ) from error
 
 
-def _first_pass(task: Task, nets: dict[Role, nn.Module], batch: Batch) -> dict[Role, Ending | None]:
-    fakes = split_output(task.generate(nets["generator"], batch))[0]
+def _first_pass(task: Task, nets: dict[Role, nn.Module], batch: Batch, findings: Findings) -> None:
+    with watching_habits(nets["generator"], batch.reals.device) as findings.habits["generator"]:
+        fakes = split_output(task.generate(nets["generator"], batch))[0]
     if not isinstance(fakes, Tensor):
         raise UserError(f"The generator gave a {type(fakes).__name__}. It must give samples, or (samples, dict).")
     if fakes.shape != batch.reals.shape:
@@ -187,8 +195,10 @@ def _first_pass(task: Task, nets: dict[Role, nn.Module], batch: Batch) -> dict[R
         is_permuted = len(real) == 3 and made[1:] == real[:2] != real[1:]
         mend = "Yield floats with their channels first" if is_permuted else "Check data.resolution and data.channels"
         raise UserError(f"The generator makes samples of shape {made}, but the data's are {real}. {mend}.")
-    verdict = Verdict.of(task.discriminate(nets["discriminator"], fakes.to(batch.reals.dtype), batch), len(fakes))
-    return {"generator": ending_of(fakes), "discriminator": next(filter(None, map(ending_of, verdict.heads)), None)}
+    with watching_habits(nets["discriminator"], batch.reals.device) as findings.habits["discriminator"]:
+        result = task.discriminate(nets["discriminator"], fakes.to(batch.reals.dtype), batch)
+    ending = next(filter(None, map(ending_of, Verdict.of(result, len(fakes)).heads)), None)
+    findings.endings = {"generator": ending_of(fakes), "discriminator": ending}
 
 
 def _run_phases(
@@ -199,6 +209,9 @@ def _run_phases(
     precision: Precision,
     findings: Findings,
 ) -> None:
+    beside = {name: each for name, each in objective.state().items() if each.requires_grad}
+    weights = {role: {f"{role}.{name}": each for name, each in trained_parameters(nets[role]).items()} for role in nets}
+    reached: dict[Role, set[str]] = {role: set() for role in nets}
     for phase in phases:
         with ExitStack() as stack:
             for role, anatomy in findings.anatomies.items():
@@ -206,18 +219,28 @@ def _run_phases(
             prepared = objective.task.prepare(nets["generator"], replace(batch))
             with precision.autocast():
                 loss, statistics = phase.operation(prepared)
-        _differentiate(loss, list(trained_parameters(nets[phase.role]).values()))
+        reached[phase.role] |= _differentiate(loss, weights[phase.role] | beside)
         findings.statistic_names.update(statistics)
     findings.statistic_names.update(objective.advance_all(Group(device=precision.device), 1, 0.0))
+    trained = {name for role in nets for name in reached[role] if name in weights[role] | objective.weights(role)}
+    idle = [name for some in (*weights.values(), beside) for name in some if name not in trained]
+    findings.unreached = [name for name in idle if not any(name in names for names in reached.values())]
+    if misplaced := [name for name in idle if name not in findings.unreached]:
+        findings.faults.append(
+            f"{listing(misplaced)} would never be trained. A task's weights learn from G's loss alone, a regulariser's "
+            "from that of its role, and an augmentation's from none. Move them to the net or regulariser whose loss "
+            "uses them, or freeze them with requires_grad_(False)."
+        )
 
 
-def _differentiate(loss: Tensor, weights: list[Tensor]) -> None:
-    """Each gradient is dropped as it comes, as a net that is to be sharded may leave no room for them all."""
+def _differentiate(loss: Tensor, weights: dict[str, Tensor]) -> set[str]:
+    """Names those that the loss depends on. Gradients are dropped as they come: a net to be sharded leaves no room."""
 
     def drop(gradient: Tensor | None) -> Tensor | None:
         return gradient if gradient is None or gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
 
     with ExitStack() as hooks:
-        for weight in weights:
+        for weight in weights.values():
             hooks.enter_context(weight.register_hook(drop))
-        torch.autograd.grad(loss, weights, allow_unused=True)
+        gradients = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+    return {name for name, gradient in zip(weights, gradients, strict=True) if gradient is not None}

@@ -1,6 +1,7 @@
 """The callback that draws sample grids, and looks for collapse and for copies of the data."""
 
 import math
+import sys
 
 import torch
 from torch import Tensor, nn
@@ -15,26 +16,33 @@ from gan_ddp.runs.pictures import are_pictures, make_grid, side_by_side
 from gan_ddp.training.callbacks import Run
 from gan_ddp.training.reporting import warn
 
-_GRID_SIDE, _MOST_GRID_CLASSES, _GRID_BATCH, _PAIRS_SHOWN = 8, 16, 16, 16
+_GRID_SIDE, _MOST_GRID_CLASSES, _LARGEST_PASS, _PAIRS_SHOWN = 8, 16, 16, 16
 _STEPS_BEFORE_COLLAPSE_CHECKS = 500  # Every young generator makes much the same blur.
 
 
 class Previewer:
-    """Only the leader has a `journal`, and only it draws."""
+    """Only the leader is given a `journal`, and only it draws. G makes at most `batch_size` samples at once."""
 
-    def __init__(self, every: int, probe: Probe, num_classes: int, seed: int, journal: Journal | None) -> None:
+    def __init__(self, every: int, probe: Probe, num_classes: int, seed: int, batch_size: int) -> None:
         self._every, self._probe, self._num_classes = every, probe, num_classes
-        self._seed, self._journal = seed, journal
-        may_copy = probe.task.from_noise and probe.data.is_images and len(probe.data) <= MOST_PHOTOS
-        self._nearest = NearestPhotos(probe.data) if may_copy else None
+        self._seed, self._batch_size = seed, min(batch_size, _LARGEST_PASS)
+        self.journal: Journal | None = None
 
     def on_start(self, run: Run) -> None:
-        run.group.together(lambda: self._show_reals(self._journal) if self._journal else None)
+        probe, journal = self._probe, self.journal
+        may_copy = probe.task.from_noise and probe.data.is_images and len(probe.data) <= MOST_PHOTOS
+        self._nearest = NearestPhotos(probe.data, run.yield_to_stop) if may_copy else None
+        run.group.together(lambda: self._show_reals(journal) if journal else None)
+        if run.step and not run.is_unscored and run.group.share(journal and not journal.has_samples(run.step)):
+            self.on_step(run)  # If it was due, a stop has cut it short.
 
     def on_step(self, run: Run) -> None:
-        if run.step % self._every == 0 or run.finished:
-            run.trainer.ema.gather()
-            run.group.together(lambda: self._inspect(self._journal, run) if self._journal else None)
+        if run.step % self._every == 0 or run.at_last_step:
+            run.with_average(lambda: self._inspect(self.journal, run) if self.journal else None)
+
+    def try_pass(self, generator: nn.Module) -> None:
+        """As much as a grid takes at once."""
+        self._draw(generator, most=self._batch_size)
 
     def _show_reals(self, journal: Journal) -> None:
         items, _ = self._probe.data.fetch(spread_indices(len(self._probe.data), _GRID_SIDE**2).tolist())
@@ -52,18 +60,21 @@ class Previewer:
                 journal.add_nearest(make_grid(pairs, _GRID_SIDE), step)
                 warn(journal, warning, step)
         if probe.task.from_noise and step >= _STEPS_BEFORE_COLLAPSE_CHECKS:
-            warn(journal, collapse_warning(generator, probe.data, self._num_classes, probe.device, probe.task), step)
+            collapse = collapse_warning(
+                generator, probe.data, self._num_classes, probe.device, probe.task, self._batch_size
+            )
+            warn(journal, collapse, step)
 
     @torch.no_grad()
-    def _draw(self, generator: nn.Module) -> tuple[Tensor, int] | None:
+    def _draw(self, generator: nn.Module, most: int = sys.maxsize) -> tuple[Tensor, int] | None:
         """The grid's pictures and its columns, from the same inputs each time. With labels, a column is a class."""
         probe, classes = self._probe, min(self._num_classes, _MOST_GRID_CLASSES)
         columns = classes * math.ceil(_GRID_SIDE / classes) if classes else _GRID_SIDE
-        count = probe.count(columns * _GRID_SIDE if probe.task.from_noise else 2 * _GRID_SIDE)
+        count = min(probe.count(columns * _GRID_SIDE if probe.task.from_noise else 2 * _GRID_SIDE), most)
         labels = torch.arange(count) % classes if classes else None
         pieces = []
         with private_randomness(0, probe.device):
-            for batch in probe.batches(generator, count, _GRID_BATCH, labels, (self._seed, "grid")):
+            for batch in probe.batches(generator, count, self._batch_size, labels, (self._seed, "grid")):
                 if not (panels := [each for each in probe.task.preview(generator, batch) if are_pictures(each)]):
                     return None
                 pieces.append(side_by_side(panels))

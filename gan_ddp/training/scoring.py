@@ -7,16 +7,17 @@ from typing import Any
 from gan_ddp.config.schema import EvalConfig
 from gan_ddp.errors import UserError, suggest
 from gan_ddp.evaluation.evaluator import Evaluator
+from gan_ddp.evaluation.sharing import Interrupted
 from gan_ddp.training.callbacks import Run
 
 
 class Scorer:
-    """`task_metrics` are the names that the task adds to the evaluator's."""
+    """`task_metrics` are the names that the task adds to the evaluator's. `inputs` is a digest of what is scored."""
 
     def __init__(
-        self, config: EvalConfig, evaluator: Evaluator, task_metrics: list[str], stop: Callable[[], bool]
+        self, config: EvalConfig, evaluator: Evaluator, task_metrics: list[str], inputs: str, stop: Callable[[], bool]
     ) -> None:
-        self._config, self._evaluator, self._stop = config, evaluator, stop
+        self._config, self.evaluator, self._inputs, self._stop = config, evaluator, inputs, stop
         self.names = {f"eval/{name}" for name in [*task_metrics, *evaluator.metric_names]}
         default = task_metrics[0] if task_metrics else evaluator.default_metric
         self.metric = find_metric(config.metric or default, self.names, "eval.metric")
@@ -36,10 +37,10 @@ class Scorer:
             return
         run.save_if_due()
         ema = run.trainer.ema
-        ema.gather()
-        run.group.on_leader(ema.calibrate)
+        if not run.with_average(ema.calibrate):
+            raise Interrupted
         run.group.broadcast_(ema.net.buffers())
-        scores = self._evaluator.evaluate(ema.net, self._stop)
+        scores = self.evaluator.evaluate(ema.net, self._stop)
         run.report({f"eval/{name}": value for name, value in scores.items()}, due)
 
         if self._beats(value := run.measured[self.metric], self.best_value):
@@ -54,16 +55,17 @@ class Scorer:
     def state_dict(self) -> dict[str, Any]:
         best = {"value": self.best_value, "step": self.best_step}
         patience = {"to_beat": self._to_beat, "since": self._evaluations_since}
-        return {"metric": self.metric, "protocol": self.protocol, **best, **patience}
+        return {"metric": self.metric, "protocol": self.protocol, "inputs": self._inputs, **best, **patience}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Scores that were measured in another way say nothing about those to come."""
-        if state["metric"] == self.metric and state.get("protocol", self.protocol) == self.protocol:
+        """Scores that were measured in another way, or on other inputs, say nothing about those to come."""
+        now = self.state_dict()
+        if all(state.get(key, now[key]) == now[key] for key in ("metric", "protocol", "inputs")):
             self.best_value, self.best_step = state["value"], state["step"]
             self._to_beat, self._evaluations_since = state.get("to_beat", state["value"]), state["since"]
 
     def _beats(self, value: float, best: float) -> bool:
-        sign = 1 if self._evaluator.higher_is_better(self.metric) else -1
+        sign = 1 if self.evaluator.higher_is_better(self.metric) else -1
         return math.isfinite(value) and not sign * value <= sign * best
 
 

@@ -3,20 +3,22 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gan_ddp import console
-from gan_ddp.config.editions import upgraded
 from gan_ddp.config.interpolation import escaped
 from gan_ddp.config.loading import Precedent, Request
 from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes
-from gan_ddp.config.registry import is_import_path
+from gan_ddp.config.registry import import_paths, is_import_path
 from gan_ddp.config.schema import Config, ModelConfig
+from gan_ddp.config.stored import flatten, put_references, to_plain
 from gan_ddp.distributed.group import Group
-from gan_ddp.errors import UserError
+from gan_ddp.errors import UserError, listing
 from gan_ddp.models.registry import IMPLIED, MODELS
-from gan_ddp.runs.checkpoint_file import list_checkpoints, read_checkpoint
+from gan_ddp.runs.checkpoint_file import read_checkpoint, read_newest
+from gan_ddp.runs.resuming import without_launch_keys
 from gan_ddp.stored.description import Description, require_trust
 from gan_ddp.stored.loading import read_model
 from gan_ddp.tasks import TASKS
@@ -29,13 +31,15 @@ def settle(config: Config, world: Group, own_generator: bool = False, own_discri
     world.together(lambda: _check_file_names(config))
     request: Request | None = config._request
     if request is None or request.resolve() != config:  # It was made or changed in Python, so all of it is the user's.
-        request = Request(None, escaped(config.model_dump(exclude_unset=True)), [], config.run.dir)
-    precedent = world.on_leader(lambda: _find_precedent(config, request, own_generator))
+        values = put_references(escaped(config.model_dump(mode="json", exclude_unset=True)), config)
+        request = Request(None, values, [], config.run.dir)
+    run_dir = put_references({"run": {"dir": escaped(config.run.dir)}}, config)
+    request = replace(request, overrides=[*request.overrides, run_dir])
+    precedent = world.on_leader(lambda: _of_run(config, request) or _of_model(config, request, own_generator))
     if (own_generator or own_discriminator) and config.run.recorded_recipe == DEFAULT_RECIPE:
         # Its nets work only as a pair.
         precedent = replace(precedent, settings=[{"model": {"name": ModelConfig().name}}, *precedent.settings])
-    same_folder = {"run": {"dir": escaped(config.run.dir)}}
-    return replace(request, overrides=[*request.overrides, same_folder]).resolve(precedent)
+    return world.together(lambda: request.resolve(precedent))
 
 
 def _check_file_names(config: Config) -> None:
@@ -46,15 +50,48 @@ def _check_file_names(config: Config) -> None:
             raise UserError(f"This locale cannot spell the path '{name}'. Set PYTHONUTF8=1.") from None
 
 
-def _find_precedent(config: Config, request: Request, own_generator: bool) -> Precedent:
-    if (begun := _stored_config(Path(config.run.dir).expanduser())) is not None:
-        run = begun["run"]
-        if run["edition"] == 1 or run["init_from"] is None or own_generator:
-            return Precedent(run["edition"])
-        # What followed from the model is in the run's own configuration, so the model may be gone.
-        own = _follow(begun, run["recorded_recipe"], config, request)
-        return Precedent(run["edition"], own.recipe, [*own.settings, escaped({"run": {"init_from": run["init_from"]}})])
-    if config.run.init_from is None or own_generator or config.run.edition == 1:
+def _of_run(config: Config, request: Request) -> Precedent | None:
+    """A run goes on with the values that it has, whatever today's recipes and defaults say."""
+    if (stored := _stored_config(Path(config.run.dir).expanduser())) is None:
+        return None
+    if _is_of_another_recipe(stored, request.recipe, config):
+        return Precedent()  # All of it is then a change, to be taken or refused.
+    precedent = Precedent(settings=[without_launch_keys(stored)], is_whole=True)
+    resumed = request.resolve(precedent)
+    for path in sorted(import_paths(resumed) - import_paths(config)):
+        require_trust(path, config.run.trust_code)
+    if config.run.recorded_recipe == resumed.run.recorded_recipe and resumed.run.init_from is None:
+        _say_what_is_kept(flatten(to_plain(config)), flatten(to_plain(resumed)))
+    return precedent
+
+
+def _stored_config(folder: Path) -> dict[str, Any] | None:
+    with suppress(OSError, UserError):  # Opening the folder reports all that is wrong with it.
+        if newest := read_newest(folder, partial(read_checkpoint, device="meta")).state:
+            return newest["config"]
+    return None
+
+
+def _is_of_another_recipe(stored: dict[str, Any], named: str | None, config: Config) -> bool:
+    if recorded := stored["run"].get("recorded_recipe"):
+        return named not in (None, recorded)
+    return named not in (None, DEFAULT_RECIPE) and not _same_nets(stored["model"]["name"], config.model.name)
+
+
+def _say_what_is_kept(asked: dict[str, Any], resumed: dict[str, Any]) -> None:
+    """An override that is left out, or a recipe that has changed, would otherwise go unnoticed."""
+    settled = ("data.channels", "data.reading", "run.", *(f"model.args.{name}" for name in IMPLIED))
+    kept = [
+        f"{key}={value}"
+        for key, value in resumed.items()
+        if value != asked.get(key) and not (key.startswith(settled) and asked.get(key) is None)
+    ]
+    if kept:
+        console.say(f"The run keeps its own {listing(kept)}. An override changes a setting.")
+
+
+def _of_model(config: Config, request: Request, own_generator: bool) -> Precedent:
+    if config.run.init_from is None or own_generator:
         return Precedent()
     try:
         model = read_model(config.run.init_from).description
@@ -67,15 +104,6 @@ def _find_precedent(config: Config, request: Request, own_generator: bool) -> Pr
         recipe = f", and the recipe {precedent.recipe}" if precedent.recipe else ""
         console.say(f"The nets and their size follow from {config.run.init_from}{recipe}, unless you have set them.")
     return precedent
-
-
-def _stored_config(folder: Path) -> dict[str, Any] | None:
-    """Any sound checkpoint will do, as what is taken from it stays the same throughout a run."""
-    with suppress(OSError):  # Opening the folder reports all that is wrong with it.
-        for path in [*reversed(list_checkpoints(folder)), folder / "checkpoints" / "best.pt"]:
-            with suppress(UserError):
-                return upgraded(read_checkpoint(path, device="meta")["config"])
-    return None
 
 
 def _as_config(model: Description) -> dict[str, Any]:
@@ -111,7 +139,7 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
         elif is_import_path(task["name"]):
             require_trust(task["name"], config.run.trust_code or task["name"] == config.task.name)
             settings.append({"task": task})
-    return Precedent(recipe=recipe if recipe in list_recipes() and not chosen else None, settings=escaped(settings))
+    return Precedent(recipe=recipe if recipe in list_recipes() and not chosen else None, settings=settings)
 
 
 def _recipe_for(model: Description) -> str | None:

@@ -4,11 +4,11 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
+from gan_ddp import console
 from gan_ddp.distributed.world import STOP_SIGNALS
-from gan_ddp.training.callbacks import Run
 
 
 class StopRequest:
@@ -18,10 +18,6 @@ class StopRequest:
 
     def received(self) -> bool:
         return self._received_at is not None
-
-    def on_step(self, run: Run) -> None:
-        if self.received():
-            run.stop()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -38,6 +34,8 @@ class StopRequest:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self._received_at is None:
             self._received_at, self.by_interrupt = time.monotonic(), number == signal.SIGINT
+            with suppress(RuntimeError):  # The signal came in the middle of another message.
+                console.say(f"{signal.Signals(number).name}: saving as soon as the step in hand is done.")
         # A second Ctrl-C means "now". One within a second is the launcher passing on the first.
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
             raise KeyboardInterrupt

@@ -1,6 +1,7 @@
 """The loop: the phases of a step, and one update."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
@@ -11,6 +12,7 @@ from torch.profiler import record_function
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.contracts import ROLES, Observing, Role, observes_batches
 from gan_ddp.data import Samples
+from gan_ddp.distributed.batch_norm import synchronised
 from gan_ddp.distributed.draws import Draws, derive_seed, reseed
 from gan_ddp.distributed.group import Group
 from gan_ddp.objectives.batch import Batch, Result
@@ -36,25 +38,25 @@ class Phase:
     every: int = 1  # Runs on every such step, with its loss multiplied to make up for the others.
     new_reals: bool = False  # Otherwise it works on those of the phase before.
     same_batch: bool = False  # G is given what it was given in the phase before.
-    keep_fakes: bool = False  # Leaves G's output and graph in the batch, for a next phase with the `same_batch`.
+    keep_fakes: bool = False  # Leaves G's output in the batch, for a next phase with the `same_batch`.
     pretraining: bool = False  # Runs before D joins, and no other phase does.
 
 
 def plan_phases(G: nn.Module, D: nn.Module, objective: Objective, config: TrainConfig) -> list[Phase]:
-    """D's updates, then G's, then those of the lazy regularisers."""
-    d_steps, reuse_fakes = config.d_steps, config.reuse_fakes
+    """D's updates and G's, in either order, and then those of the lazy regularisers."""
     d_penalties = objective.regularizers_by_interval("discriminator")
     g_penalties = objective.regularizers_by_interval("generator")
     d_operation = partial(DiscriminatorOperation, G, D, augment=objective.augment, task=objective.task)
     g_operation = partial(GeneratorOperation, G, D, augment=objective.augment, task=objective.task)
 
     d_main = d_operation(objective.loss, d_penalties.pop(1, {}))
-    phases = [
-        Phase(f"d{turn}", "discriminator", d_main, new_reals=True, keep_fakes=reuse_fakes and turn == d_steps)
-        for turn in range(1, d_steps + 1)
-    ]
-    g_main = g_operation(objective.loss, g_penalties.pop(1, {}))
-    phases += [Phase("g", "generator", g_main, new_reals=config.g_takes_new_reals, same_batch=reuse_fakes)]
+    d_phases = [Phase(f"d{turn + 1}", "discriminator", d_main, new_reals=True) for turn in range(config.d_steps)]
+    g_phases = [Phase("g", "generator", g_operation(objective.loss, g_penalties.pop(1, {})), new_reals=True)]
+    # Where one net's updates end and the other's begin, two phases may share their reals, and their fakes too.
+    (*before, last), (first, *after) = (g_phases, d_phases) if config.g_first else (d_phases, g_phases)
+    last = replace(last, keep_fakes=config.reuse_fakes)
+    first = replace(first, new_reals=config.takes_extra_reals, same_batch=config.reuse_fakes)
+    phases = [*before, last, first, *after]
     phases += [Phase(f"d_every_{k}", "discriminator", d_operation(None, lazy), k) for k, lazy in d_penalties.items()]
     phases += [Phase(f"g_every_{k}", "generator", g_operation(None, lazy), k) for k, lazy in g_penalties.items()]
     if config.pretrain_steps:
@@ -75,6 +77,7 @@ class Trainer:
     statistics: Statistics
     precision: Precision
     total_steps: float
+    batch_norms: list[nn.Module]  # Those that take their statistics over all ranks.
     step: int = 0  # The last one that is complete.
     replayed: Mapping[str, Callable[[int, Samples, float], Gradients]] = field(default_factory=dict)  # By phase.
     _batches: dict[int, Batch] = field(default_factory=dict)  # The latest of each micro-batch, by its first row.
@@ -108,7 +111,7 @@ class Trainer:
         burn_in, pretraining = self.schedule.burn_in(position), self.schedule.is_pretraining(position)
         for phase in self.phases:
             if step % phase.every == 0 and phase.pretraining == pretraining:
-                with record_function(f"phase {phase.name}"):
+                with record_function(f"phase {phase.name}"), self.synchronising():
                     self._update(phase, step, burn_in)
         with record_function("ema"):
             if observes_batches(G := unwrap(self.strategy.nets["generator"])):
@@ -117,6 +120,10 @@ class Trainer:
             self.ema.update(step, burn_in)
             self.statistics.add(self.objective.advance_all(group, step, burn_in), samples=1)
         self.step = step
+
+    def synchronising(self) -> AbstractContextManager[None]:
+        """Only updates are synchronised, so that a callback may call a net on one rank."""
+        return synchronised(self.batch_norms, self.strategy.workers or Group())
 
     def _update(self, phase: Phase, step: int, burn_in: float) -> None:
         with record_function("data"):
@@ -141,14 +148,15 @@ class Trainer:
         self, phase: Phase, samples: Samples, draws: Draws, burn_in: float | Tensor, previous: Batch | None
     ) -> Batch:
         """One micro-batch of real samples, with what G is given for them."""
-        if phase.same_batch and previous is not None:  # G's update takes over D's batch, and any fakes left in it.
+        if phase.same_batch and previous is not None:  # It takes over the last phase's batch, and any fakes in it.
             fakes, previous.fakes = previous.fakes, None
-            return replace(previous, draws=draws, fakes=fakes)
+            return replace(previous, draws=draws, fakes=fakes, keep_fakes=False)
         labels, ranks = samples.labels if self.feed.conditional else None, self.strategy.workers or Group()
         batch = Batch(samples.items, labels=labels, condition=samples.inputs, draws=draws, burn_in=burn_in, group=ranks)
         batch = self.objective.task.prepare(unwrap(self.strategy.nets["generator"]), batch)  # It draws the latents.
         # Keeping G's graph for several micro-batches would undo what accumulation saves; G then runs again.
-        return replace(batch, keep_fakes=phase.keep_fakes and len(self.feed.shard.micro_rows) == 1)
+        can_keep = phase.role == "generator" or len(self.feed.shard.micro_rows) == 1
+        return replace(batch, keep_fakes=phase.keep_fakes and can_keep)
 
     def loss(self, phase: Phase, batch: Batch) -> Result:
         """One micro-batch's part of this rank's mean loss."""

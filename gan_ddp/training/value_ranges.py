@@ -1,4 +1,4 @@
-"""Warnings about nets and data whose ranges of values do not fit. Such a run goes on, and learns badly."""
+"""Nets and data whose ranges of values do not fit. Such a run would raise no error, and learn badly."""
 
 import math
 import re
@@ -44,17 +44,18 @@ def ending_of(output: Tensor) -> Ending | None:
     return None
 
 
-def warn_of_ranges(endings: dict[Role, Ending | None], data: TrainingSet, loss: str) -> None:
+def check_ranges(endings: dict[Role, Ending | None], data: TrainingSet, loss: str, is_zoo: bool) -> list[str]:
+    """What is wrong. `is_zoo` says that G is one of ours, which make images from -1 to 1."""
+    faults = list(_about_samples(endings.get("generator"), data, is_zoo))
     if (ending := endings.get("discriminator")) and not is_import_path(loss):
-        console.warn(
+        faults.append(
             f"The discriminator ends in {ending.function}, which keeps its scores from {ending.low} to {ending.high}, "
             f"but the {loss} loss takes unbounded logits. Remove the {ending.function}."
         )
-    for warning in _about_samples(endings.get("generator"), data):
-        console.warn(warning)
+    return faults
 
 
-def _about_samples(ending: Ending | None, data: TrainingSet) -> Iterator[str]:
+def _about_samples(ending: Ending | None, data: TrainingSet, is_zoo: bool) -> Iterator[str]:
     low, high = -1.0, 1.0
     if not data.is_images:
         items = torch.cat([data.fetch([index])[0] for index in spread_indices(len(data), _ITEMS_LOOKED_AT).tolist()])
@@ -62,12 +63,17 @@ def _about_samples(ending: Ending | None, data: TrainingSet) -> Iterator[str]:
             yield "The data holds NaN or infinity, and each update that meets one is skipped. Replace those values."
             return
         low, high = items.min().item(), items.max().item()
-        if are_pictures(items) and (low >= 0 or max(-low, high) > 1 + _SLACK):
-            yield (
-                f"The data's floats range from {low:.3g} to {high:.3g} and reach D unscaled, but sample grids and the "
-                "zoo's nets take images from -1 to 1. Yield PIL or uint8 images, or scale the floats: after ToTensor, "
-                "Normalize(0.5, 0.5) does."
+        is_unsigned, is_wide = low >= 0 and high > 0.5, max(-low, high) > 1 + _SLACK
+        if are_pictures(items) and (is_unsigned or is_wide) and not data.value_ranges:
+            ends = (
+                [0, 1 if high <= 1 + _SLACK else 255] if is_unsigned and high <= 255 else [f"{low:.3g}", f"{high:.3g}"]
             )
+            found = f"The data's floats range from {low:.3g} to {high:.3g}"
+            mend = "Yield PIL or uint8 images, or give the values of black and white, as in data.value_range=[{},{}]."
+            if is_zoo or (ending and ending.function == "Tanh"):
+                yield f"{found}, but the generator makes images from -1 to 1. {mend.format(*ends)}"
+                return
+            console.warn(f"{found}, but sample grids show images from -1 to 1. {mend.format(*ends)}")
     if ending is not None and (low < ending.low - _SLACK or high > ending.high + _SLACK):
         yield (
             f"The generator ends in {ending.function}, whose range is {ending.low} to {ending.high}, but the data's is "

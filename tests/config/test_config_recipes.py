@@ -35,7 +35,7 @@ def test_r3gan_has_the_published_settings_of_its_size(resolution, expected):
     keys += "augment.final_probability train.batch_size data.flip augment.color_share"
     assert values("r3gan", keys, f"data.resolution={resolution}") == [*expected, True, 0.5]
     train = load_config("r3gan", [f"data.resolution={resolution}"]).train
-    assert train.g_takes_new_reals
+    assert train.takes_extra_reals
     assert train.burn_in * train.steps * train.batch_size == pytest.approx(2e7, rel=0.01)
 
 
@@ -66,3 +66,10 @@ def test_ones_own_file_may_have_them_in_any_order(tmp_path):
     path.write_text("from_size: {100: {train.steps: 3}}")
     with pytest.raises(UserError, match="powers of two"):
         load_config(path)
+
+
+def test_recipes_for_photos_are_scored_by_a_network_that_they_do_not_train_against():
+    for recipe in ("few_photos", "stylegan2_ada", "stylegan3_t", "stylegan3_r", "r3gan", "cyclegan", "dcgan"):
+        assert values(recipe, "eval.features", "data.resolution=256") == ["dinov2"]
+    assert values("few_photos", "eval.features", "model.args.backbone=dinov2") == ["resnet18"]
+    assert values("stylegan2_ada", "eval.features") == ["pixels"]

@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from torch import nn
 
 import gan_ddp
 from gan_ddp.inference.applying import apply_model
+from gan_ddp.inference.output import output_file
 
 
 @pytest.fixture(autouse=True)
@@ -108,3 +111,17 @@ def test_running_out_of_memory_names_the_options_to_lower(allocate, monkeypatch,
     monkeypatch.setattr("gan_ddp.evaluation.evaluator.share_rows", lambda *_: allocate())
     assert command("evaluate", "fashion", "--data", "builtin:fashion") == 2
     assert "not enough memory for this. Ask for less (--samples, --batch-size" in capsys.readouterr().err
+
+
+def test_commands_that_write_one_file_at_once_leave_each_result_whole():
+    def write(letter):
+        with output_file(Path("out/a.png"), [".png"]) as file:
+            file.write(letter)
+            file.flush()
+            all_are_writing.wait()
+            file.write(letter)
+
+    all_are_writing = threading.Barrier(8)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write, [bytes([number]) for number in range(8)]))
+    assert sorted(contents("out").values()) == [bytes([number] * 2) for number in range(8)]

@@ -112,7 +112,7 @@ def test_projection_recovers_an_image_that_the_generator_can_make(name, tmp_path
     assert name != "dcgan" or "Class: fox" in capsys.readouterr().out
 
 
-def test_projection_lowers_the_perceptual_distance_and_works_offline(tmp_path, monkeypatch, capsys):
+def test_projection_lowers_the_perceptual_distance_and_never_swaps_it(tmp_path, monkeypatch, capsys):
     def offline(*_, **__):
         raise OSError("offline")
 
@@ -123,14 +123,12 @@ def test_projection_lowers_the_perceptual_distance_and_works_offline(tmp_path, m
 
     generator = save_run(tmp_path).generator
     save_png(target := levels(generator(latent(generator, 99)).flip(3))[0], tmp_path / "photo.png")
-    monkeypatch.setattr(torch.hub, "load_state_dict_from_url", offline)
-    by_pixels, by_both = project("--perceptual", "none"), project()
-    assert "uses 'resnet18'" in capsys.readouterr().err
+    by_pixels, by_both = project("--perceptual", "none"), project("--perceptual", "resnet18")
     distances = Perceptual("resnet18", distance="lpips")(torch.cat([by_both, by_pixels]), to_float(target)[None])
     assert distances[0] < distances[1]
-    monkeypatch.setattr("timm.create_model", offline)
-    assert torch.equal(project(), by_pixels)
-    assert "by pixels alone" in capsys.readouterr().err
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    assert command("project", tmp_path, tmp_path / "photo.png", "--out", tmp_path / "out") == 2
+    assert "--perceptual-weights" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("name", "code"), [("dcgan", "z"), ("stylegan2", "w")])

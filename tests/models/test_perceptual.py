@@ -1,8 +1,6 @@
-"""The perceptual distance: VGG's wiring on seeded weights, the stand-ins on their real ones, and the fallback."""
+"""The perceptual distance: VGG19's wiring on seeded weights, and the other backbones on their real ones."""
 
-import socket
-from urllib.error import URLError
-
+import lpips
 import pytest
 import timm
 import torch
@@ -12,20 +10,7 @@ from torchvision.models import vgg
 from torchvision.transforms.functional import normalize
 
 from gan_ddp.errors import UserError
-from gan_ddp.models.perceptual import Perceptual, choose_backbone
-
-
-@pytest.fixture(autouse=True)
-def attempts(monkeypatch):
-    """The timeout of each attempt to download VGG, all of which fail."""
-    timeouts = []
-
-    def refuse(url, **_):
-        timeouts.append(socket.getdefaulttimeout())
-        raise URLError("no route")
-
-    monkeypatch.setattr(torch.hub, "load_state_dict_from_url", refuse)
-    return timeouts
+from gan_ddp.models.perceptual import Perceptual
 
 
 def seeded_vgg(configuration, path):
@@ -57,17 +42,20 @@ def test_vgg19_compares_torchvisions_layers_before_their_relu(tmp_path):
     assert len(Perceptual("vgg19", {"conv2_2": 1}, weights=str(path)).backbone.features) == 8
 
 
-def test_lpips_on_vgg16_equals_torchmetrics(tmp_path, monkeypatch):
-    from torchmetrics.functional.image import lpips
-
-    features = seeded_vgg("D", path := tmp_path / "vgg.pth")
-    monkeypatch.setattr(lpips, "_get_tv_model_features", lambda *_, **__: features)
-    expected = lpips._LPIPS(net="vgg")(*pair()).flatten()
-    torch.testing.assert_close(Perceptual("vgg16", distance="lpips", weights=str(path))(*pair()), expected)
+@pytest.mark.filterwarnings("ignore:.*(pretrained|weights).*deprecated")
+def test_lpips_on_the_published_vgg16_equals_the_lpips_package():
+    reference = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False)
+    features = timm.create_model("vgg16.tv_in1k", pretrained=True).features
+    for ours, theirs in zip(features.parameters(), reference.net.parameters(), strict=True):
+        theirs.data = ours.data
+    images, others = F.interpolate(pair(8).flatten(0, 1), (64, 48), mode="bicubic").clamp(-1, 1).chunk(2)
+    distance = Perceptual("vgg16", distance="lpips")
+    for targets in (others, images.lerp(others, 0.1)):
+        torch.testing.assert_close(distance(images, targets), reference(images, targets).flatten())
 
 
 @pytest.mark.parametrize("backbone", ["resnet18", "dinov2"])
-def test_a_stand_in_is_frozen_traceable_and_orders_distortions(backbone):
+def test_a_backbone_is_frozen_traceable_and_orders_distortions(backbone):
     state = torch.get_rng_state()
     distance = Perceptual(backbone, {"conv1_2": 1, "conv3_4": 1}).train()
     assert torch.equal(state, torch.get_rng_state())
@@ -89,19 +77,6 @@ def test_a_stand_in_is_frozen_traceable_and_orders_distortions(backbone):
     torch.testing.assert_close(distance.double()(others.double(), images.double()).float(), far, rtol=1e-3, atol=0)
 
 
-def test_a_vgg_that_cannot_be_fetched_gives_way(attempts, monkeypatch, capsys):
-    assert choose_backbone("vgg19", None) == "resnet18"
-    assert "uses 'resnet18'" in capsys.readouterr().err
-    assert attempts == [10] and socket.getdefaulttimeout() is None
-
-    def offline(*_, **__):
-        raise OSError("offline")
-
-    monkeypatch.setattr(timm, "create_model", offline)
-    with pytest.raises(UserError, match=r"vgg19-.*\.pth on another machine.*Nor can 'resnet18'"):
-        choose_backbone("vgg19", None)
-
-
 def test_mistakes_are_named_and_never_replaced(tmp_path):
     (junk := tmp_path / "junk.pth").write_text("text")
     for backbone, weights, message in (
@@ -110,6 +85,6 @@ def test_mistakes_are_named_and_never_replaced(tmp_path):
         ("vgg19", str(junk), "junk.pth is not 'vgg19'"),
     ):
         with pytest.raises(UserError, match=message):
-            choose_backbone(backbone, weights)
+            Perceptual(backbone, weights=weights)
     with pytest.raises(UserError, match="no layer 'conv2_3'"):
         Perceptual("vgg19", {"conv2_3": 1})

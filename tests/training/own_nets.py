@@ -175,9 +175,8 @@ class FrozenJudge(Judge):
         self.requires_grad_(False)
 
 
-def floats(low: float, high: float, last: bool = False):
-    images = torch.linspace(low, high, 64).view(8, 8, 1) if last else torch.linspace(low, high, 64).view(1, 8, 8)
-    return [images] * 12
+def floats(low: float, high: float, last: bool = False, side: int = 8):
+    return [torch.linspace(low, high, side**2).view((side, side, 1) if last else (1, side, side))] * 12
 
 
 def holed():

@@ -90,6 +90,33 @@ def test_with_fresh_reals_g_takes_the_next_batch(tmp_path):
     assert_same_weights(trained, reference_loop("sgd", 2, False, fresh_reals=True), 1e-8)
 
 
+@pytest.mark.parametrize("reuse_fakes", [False, True])
+def test_with_g_first_d_follows_on_the_same_reals(tmp_path, reuse_fakes):
+    G, D = (net.double() for net in toys.build(8, 1, 0))
+    g_optimizer, d_optimizer = (torch.optim.SGD(net.parameters(), lr=0.01) for net in (G, D))
+    batches = Batches(gan_ddp.load_dataset("toys:Stripes", 8), 0, 12, slice(None), False, "cpu", torch.float64)
+    for step in range(1, 7):
+        reals, fakes = batches.at((step - 1) * 12)[0], G(Draws((0, step, "g"), 12).normal(6).double())
+        g_optimizer.zero_grad()
+        F.softplus(D(reals) - D(fakes)).mean().backward()
+        g_optimizer.step()
+        fakes = fakes if reuse_fakes else G(Draws((0, step, "d1"), 12).normal(6).double())
+        d_optimizer.zero_grad()
+        F.softplus(D(fakes.detach()) - D(reals)).mean().backward()
+        d_optimizer.step()
+    expected = {"generator": G.state_dict(), "discriminator": D.state_dict()}
+    options = [
+        *optimizer_overrides("sgd"),
+        "loss.name=relativistic",
+        f"train={{g_first: true, reuse_fakes: {reuse_fakes}}}",
+    ]
+    for replay in (False, True):
+        split = [f"train={{replay: {replay}, micro_batch_size: 4}}"]
+        assert_same_weights(
+            train(tmp_path / str(replay), *options, *split, ranks=2, base=EXACT), expected, 1e-9, expected
+        )
+
+
 def penalties(*names, every=1):
     strength = {"r1": "gamma", "r2": "gamma"}
     return [f"loss.regularizers.{name}={{{strength.get(name, 'weight')}: 1.5, every: {every}}}" for name in names]
@@ -123,9 +150,11 @@ def test_two_ranks_follow_the_gradients_of_one(tmp_path, objective):
 def test_synchronised_batch_norm_makes_dcgan_exact_under_penalties(tmp_path):
     recipe = [*DCGAN, "data.conditional=true", *optimizer_overrides("sgd"), *penalties("r1", "gradient_penalty")]
     alone = train(tmp_path / "1", *recipe, base=EXACT)
-    assert_same_weights(train(tmp_path / "2", *recipe, "train.sync_batchnorm=true", ranks=2, base=EXACT), alone, 1e-9)
+    assert_same_weights(train(tmp_path / "2", *recipe, ranks=2, base=EXACT), alone, 1e-9)
     with pytest.raises(AssertionError, match="not close"):
-        assert_same_weights(train(tmp_path / "local", *recipe, ranks=2, base=EXACT), alone, 1e-9)
+        assert_same_weights(
+            train(tmp_path / "local", *recipe, "train.sync_batchnorm=false", ranks=2, base=EXACT), alone, 1e-9
+        )
 
 
 def test_a_lazy_penalty_is_multiplied_by_its_interval(tmp_path):
@@ -172,7 +201,7 @@ def count_reduced_numbers(overrides):
 @pytest.mark.parametrize("replay", [False, True])
 @pytest.mark.parametrize("micro_batch_size", [6, 2])
 def test_a_step_reduces_one_copy_of_each_gradient(tmp_path, micro_batch_size, replay):
-    overrides = [*TOY, "model.args.norm=true", "train.steps=3", f"run.dir={tmp_path}"]
+    overrides = [*TOY, "model.args.norm=true", "train={steps: 3, sync_batchnorm: false}", f"run.dir={tmp_path}"]
     overrides += [f"train.micro_batch_size={micro_batch_size}", f"train.replay={replay}"]
     output = Job(count_reduced_numbers, overrides, ranks=2).expect(0)
     size = sum(weight.numel() for net in toys.build(8, 1, 0, norm=True) for weight in net.parameters())

@@ -19,7 +19,7 @@ from gan_ddp.cli.main import main
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
 from gan_ddp.models import get_model
-from gan_ddp.tasks import Autoencode, Cycle, Translate, Upscale, fidelity
+from gan_ddp.tasks import Autoencode, Cycle, Translate, Upscale
 from gan_ddp.tasks.cycle import Pool
 
 RECIPES = ["pix2pix", "cyclegan", "esrgan", "autoencoder_kl", "vqgan"]
@@ -28,7 +28,7 @@ SHORT = ["train={steps: 5, device: cpu, threads: 1}", "eval={every: 5, samples: 
 
 def exact(recipe):
     extra = {"pix2pix": ["model.args.dropout=0"], "cyclegan": ["augment.name=diffaugment"]}.get(recipe, [])
-    return ["--config", recipe, *narrowed(recipe), *SHORT, "train.precision=fp64", "train.sync_batchnorm=true", *extra]
+    return ["--config", recipe, *narrowed(recipe), *SHORT, "train.precision=fp64", *extra]
 
 
 @pytest.fixture(scope="module")
@@ -163,16 +163,27 @@ def test_the_pool_fills_and_then_trades_half_of_the_fakes():
     assert set(pool.images.flatten().tolist()) == stored
 
 
-def test_a_vgg_that_cannot_be_fetched_gives_way_to_a_recorded_backbone_that_replays(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("recipe", ["esrgan", "pix2pix", "vqgan"])
+def test_a_vgg_that_cannot_be_fetched_is_refused(tmp_path, monkeypatch, recipe):
     def unreachable(*_, **__):
         raise OSError("no route")
 
-    monkeypatch.setattr(torch.hub, "load_state_dict_from_url", unreachable)
-    options = [*narrowed("esrgan"), *SHORT, "task={backbone: vgg19, perceptual: 1}", "train={steps: 2, replay: true}"]
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    with pytest.raises(gan_ddp.UserError, match=r"(?s)no route.*timm/vgg1.*task\.weights.*task\.backbone"):
+        gan_ddp.train(gan_ddp.load_config(recipe, [f"run.dir={tmp_path / 'run'}"]))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_backbone_replays_and_is_not_stored(tmp_path, capsys):
+    options = [
+        *narrowed("esrgan"),
+        *SHORT,
+        "task={backbone: resnet18, perceptual: 1}",
+        "train={steps: 2, replay: true}",
+    ]
     gan_ddp.train(gan_ddp.load_config("esrgan", [*options, f"run.dir={tmp_path}"]))
-    output, checkpoint, line = capsys.readouterr().err, latest(tmp_path), metrics(tmp_path)[-1]
-    assert output.count("uses 'resnet18'") == 1 and "bit for bit" in output
-    assert checkpoint["config"]["task"]["backbone"] == "resnet18"
+    checkpoint, line = latest(tmp_path), metrics(tmp_path)[-1]
+    assert "bit for bit" in capsys.readouterr().err
     assert (checkpoint["objective"], checkpoint["best"]["metric"]) == ({}, "eval/perceptual")
     assert min(line["loss/perceptual"], line["eval/perceptual"], line["eval/baseline_perceptual"]) > 0
 
@@ -285,16 +296,12 @@ def test_patience_and_plateaus_wait_for_d(tmp_path):
     assert metrics(tmp_path)[4]["lr/d"] == 1e-4
 
 
-def test_a_score_that_needs_a_missing_extra_is_dropped_unless_the_loss_needs_it(monkeypatch, capsys):
-    def missing(*_, **__):
-        raise gan_ddp.UserError("It needs the 'lpips' extra.")
-
-    monkeypatch.setattr(fidelity, "choose_backbone", lambda wanted, _: wanted)
-    monkeypatch.setattr(fidelity, "Perceptual", missing)
-    assert Translate().settled_arguments() == {"backbone": None}
-    assert "no perceptual score" in capsys.readouterr().err
-    with pytest.raises(gan_ddp.UserError, match="lpips"):
-        Translate(perceptual=1)
+def test_the_search_for_the_best_starts_afresh_only_when_the_scored_inputs_change(tmp_path):
+    options = [*narrowed("esrgan"), *SHORT, "train.pretrain_steps=0", "optim.generator.lr=0", f"run.dir={tmp_path}"]
+    for steps, change, best in [(1, "task.l1=1", 1), (2, "task.l1=2", 1), (3, "task.degradation=realistic", 3)]:
+        gan_ddp.train(gan_ddp.load_config("esrgan", [*options, f"train.steps={steps}", change]))
+        assert torch.load(tmp_path / "checkpoints/best.pt")["step"] == best
+    assert (tmp_path / "checkpoints/best-step-00000001.pt").exists()
 
 
 def test_evaluate_never_passes_training_images_off_as_held_out(tmp_path, capsys):

@@ -66,9 +66,11 @@ def test_a_run_goes_on_from_best_pt_when_that_is_the_newest(run, scores, left):
     assert (aside / "step-00000008.png").read_bytes() == kept[run / "samples/step-00000008.png"]
 
 
-def test_a_run_with_only_best_pt_is_still_a_model(run):
-    for path in run.glob("checkpoints/step-*"):
-        path.unlink()
+@pytest.mark.parametrize("spoil", [os.unlink, lambda path: path.write_bytes(b"")])
+@pytest.mark.parametrize("steps", [[6, 8], [3, 6, 8]])
+def test_a_run_as_a_model_is_best_pt_when_that_is_its_newest_sound_checkpoint(run, spoil, steps):
+    for step in steps:
+        spoil(run / f"checkpoints/step-{step:08d}.pt")
     torch.testing.assert_close(gan_ddp.load_generator(run, trust_code=True).state_dict(), best(run)["generator_ema"])
 
 
@@ -144,8 +146,8 @@ def disturbed_evaluation(argv, at, deed):
             return extract(*_)
 
         if run.step == at:
-            extract, scorer._evaluator._extract, scorer._evaluator.sample_count = (
-                scorer._evaluator._extract,
+            extract, scorer.evaluator._extract, scorer.evaluator.sample_count = (
+                scorer.evaluator._extract,
                 crawl,
                 10**5,
             )

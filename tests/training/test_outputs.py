@@ -100,7 +100,7 @@ def test_a_collapsed_generator_is_reported_on_the_console_and_in_tensorboard(tmp
         ("model.name=dcgan data.source=builtin:fashion data.resolution=16 loss.name=wasserstein", "slope is bounded"),
         ("schedule.name=cosine schedule.patience=3", "Unknown key 'schedule.patience'"),
         ("strategy.url=redis://127.0.0.1", "Unknown key 'strategy.url'"),
-        ("model.name=toys:build_with_stock_sync_norm", "train.sync_batchnorm=true"),
+        ("model.name=toys:build_with_stock_sync_norm", "plain batch norm"),
         ("eval.patience=2", "needs evaluation"),
         ("--confg dcgan", "unrecognized arguments"),
     ],

@@ -28,21 +28,45 @@ def floats(low, high):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "warning"),
+    ("overrides", "fault"),
     [
         ("model.args.d=SigmoidJudge", "discriminator ends in Sigmoid"),
         ("model.args.d=SoftmaxJudge", "discriminator ends in Softmax"),
         ("model.args.g=SigmoidMaker", "ends in Sigmoid, whose range is 0 to 1, but the data's is -1 to 1"),
-        (floats(0, 1), "floats range from 0 to 1"),
-        (floats(-2.1, 2.6), "ends in Tanh, whose range is -1 to 1, but the data's is -2.1 to 2.6"),
+        (floats(0, 1), "floats range from 0 to 1, but the generator makes images from -1 to 1"),
+        (f"{floats(0, 200)} model.name=infogan data.resolution=16 data.args.side=16", "value_range=[0,255]"),
+        (floats(-2.1, 2.6), "data.value_range=[-2.1,2.6]"),
         ("data.source=own_nets:holed", "NaN"),
+        (f"{floats(0, 1)} data.value_range=[0,1]", None),
         (f"model.args.g=StretchedSigmoidMaker {floats(-1, 1)}", None),
         ("model.args.d=SigmoidJudge loss.name=examples.own_parts:SmoothedLabels", None),
     ],
 )
-def test_ranges_that_do_not_fit_are_named_and_others_are_not(launch, overrides, warning):
-    output = launch(overrides)
-    assert output.count(warning) == 1 if warning else "warning" not in output
+def test_ranges_that_do_not_fit_are_refused_and_others_are_not(tmp_path, launch, overrides, fault):
+    output = launch(overrides, status=2 if fault else 0)
+    assert output.count(fault) == 1 and not any(tmp_path.iterdir()) if fault else "warning" not in output
+
+
+def test_a_run_that_has_begun_goes_on_with_such_a_fault(launch, monkeypatch):
+    launch("")
+    monkeypatch.setattr(own_nets, "Judge", own_nets.SigmoidJudge)
+    assert "warning: The discriminator ends in Sigmoid" in launch("train.steps=3")
+
+
+class WithCritic(gan_ddp.tasks.Generate):
+    def __init__(self, used: bool):
+        super().__init__()
+        self.used, self.critic = used, torch.nn.Conv2d(1, 1, 1)
+
+    def discriminator_terms(self, scene):
+        return {"critic": self.critic(scene.fakes).mean()} if self.used else {}
+
+
+def test_weights_that_their_optimizers_loss_does_not_reach_are_named(launch):
+    task = "task.name=test_own_parts:WithCritic task.used"
+    assert "task.critic.weight, task.critic.bias would never be trained" in launch(f"{task}=true", status=2)
+    output = launch(f"{task}=false model.args.d=TwoHeadedJudge")
+    assert "No loss depended on discriminator.extra.weight, discriminator.extra.bias, task.critic.weight" in output
 
 
 @pytest.mark.parametrize(

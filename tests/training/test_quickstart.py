@@ -83,7 +83,7 @@ def test_a_generator_with_another_latent_is_refused_by_name():
 
 
 def test_two_ranks_train_it_as_one_does_also_under_a_lazy_penalty(tmp_path):
-    base = [*SHORT, "train.sync_batchnorm=true", "loss.regularizers.r1.every=2"]
+    base = [*SHORT, "loss.regularizers.r1.every=2"]
     assert_same_weights(train(tmp_path / "two", ranks=2, base=base), train(tmp_path / "one", base=base), 1e-7)
     assert {"loss/d_latent", "loss/d_thumbnail", "loss/g_latent"} <= metrics(tmp_path / "two")[-1].keys()
 
@@ -93,9 +93,9 @@ def settings(config):
 
 
 @pytest.mark.parametrize("overrides", [["model.name=dcgan"], ["model.name=sngan"], ["model.name=toys:build"]])
-def test_other_nets_get_the_first_editions_settings(overrides):
-    config, first = (gan_ddp.load_config(None, [*overrides, f"run.edition={edition}"]) for edition in (2, 1))
-    assert settings(config) == settings(first)
+def test_other_nets_get_the_plain_settings(overrides):
+    config = gan_ddp.load_config(None, overrides)
+    assert settings(config) == settings(gan_ddp.load_config("plain", overrides))
     assert config.optim != gan_ddp.load_config().optim
 
 

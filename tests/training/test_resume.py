@@ -16,6 +16,7 @@ from launching import (
     train,
     without_speed,
 )
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import sabotage
 
@@ -135,3 +136,36 @@ def test_fine_tuning_starts_from_the_weights_and_freezes_layers(tmp_path):
     )
     assert torch.equal(tuned["discriminator"]["layers.0.weight"], source["discriminator"]["layers.0.weight"])
     assert not torch.equal(tuned["discriminator"]["layers.2.weight"], source["discriminator"]["layers.2.weight"])
+
+
+def test_a_run_keeps_its_own_settings_and_says_so(tmp_path, capsys):
+    def launch(*overrides):
+        assert main(["train", *TOY, f"run.dir={tmp_path}", *overrides]) == 0
+        return capsys.readouterr().err
+
+    launch("train={reuse_fakes: true, profile: false, timeout_seconds: 99}", "optim.generator.lr=0.5")
+    assert "optim.generator.lr: 0.5 -> 0.25" in launch("optim.generator.lr=0.25")  # It has finished, and ignores that.
+    assert "keeps its own optim.generator.lr=0.5, train.reuse_fakes=True" in launch("train.steps=7")
+    assert latest(tmp_path)["config"]["train"]["timeout_seconds"] == 300
+
+    assert main(["train", f"run.dir={tmp_path}", "train.steps=8"]) == 2
+    assert "run.trust_code=true" in capsys.readouterr().err
+    assert main(["train", f"run.dir={tmp_path}", "train.steps=8", "run.trust_code=true"]) == 0
+    assert (metrics(tmp_path)[-1]["step"], metrics(tmp_path)[-1]["lr/g"]) == (8, 0.5)
+    assert main(["train", "--config", "sngan", *TOY, f"run.dir={tmp_path}", "train.steps=9"]) == 2
+    assert "loss.name: non_saturating -> hinge" in capsys.readouterr().err
+
+
+def test_a_run_inside_its_data_folder_resumes_or_is_refused_at_once(tmp_path, capsys):
+    (tmp_path / "cats").mkdir()
+    for number in range(12):
+        Image.new("L", (4, 4), number).save(tmp_path / f"cats/{number}.png")
+    command = ["train", *TOY, f"data.source={tmp_path}", "data.channels=1", "log.sample_every=1"]
+    for taken in (tmp_path, tmp_path / "cats"):
+        assert main([*command, f"run.dir={taken}"]) == 2
+        assert "holds data" in capsys.readouterr().err
+    for steps in (1, 2):
+        assert main([*command, f"run.dir={tmp_path / 'runs/mine'}", f"train.steps={steps}"]) == 0
+        (tmp_path / "runs/mine/metrics.jsonl").unlink()
+        assert "12 of 12 images are smaller than 8 pixels" in (output := capsys.readouterr().err)
+        assert "data.resolution=4 suits" in output

@@ -78,7 +78,7 @@ class Negating(gan_ddp.Task):
 
 
 def test_pairs_reach_a_task_and_are_not_dropped_without_a_word(tmp_path, capsys):
-    inputs = torch.rand(24, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+    inputs = torch.rand(24, 1, 8, 8, generator=torch.Generator().manual_seed(0)) * 2 - 1
     torch.manual_seed(0)
     pairs, G = TensorDataset(inputs, -inputs), nn.Conv2d(1, 1, 1)
     options = [*TOY, "train.steps=150", "optim.generator={lr: 0.1, betas: [0.8, 0.99]}", "log.every=50"]
@@ -138,7 +138,7 @@ def test_feature_matching_takes_its_means_over_all_ranks(tmp_path):
     assert "returns (logits, features)" in start(tmp_path / "none", base=base).expect(2)
     base += ["model.name=test_tasks:build_with_features"]
     assert_same_weights(train(tmp_path / "2", ranks=2, base=base), train(tmp_path / "1", base=base), 1e-8)
-    assert "not train.micro_batch_size" in start(tmp_path / "pieces", "train.micro_batch_size=6", base=base).expect(0)
+    assert "does not span micro-batches" in start(tmp_path / "pieces", "train.micro_batch_size=6", base=base).expect(0)
 
 
 @pytest.mark.parametrize("takes_parts", [False, True])

@@ -11,12 +11,12 @@ from typing import TypeVar
 import numpy as np
 
 from gan_ddp import console
-from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode
+from gan_ddp.data.decoding import ImageFormat, RawImage, UnusableImage, decode_with_size, note_enlarging
 from gan_ddp.data.depth.scale import Ranges, stated
 from gan_ddp.data.limits import large_images_in_turn, memory_for
 from gan_ddp.data.source import NO_LABEL, Source
 from gan_ddp.distributed.world import usable_cores
-from gan_ddp.errors import UserError
+from gan_ddp.errors import UserError, printable
 
 _CHUNK, _CHUNK_BYTES = 32, 2**24
 T = TypeVar("T")
@@ -46,7 +46,14 @@ def decoding_threads() -> int:
 
 def scan(source: Source, target: ImageFormat, keep: Callable[[int, np.ndarray], object] | None = None) -> Inventory:
     """Decode a source in parallel, and hand each usable image with its index to `keep`, on the calling thread."""
-    digests, faults = decode_each(source, lambda raw: decode(raw, target), keep)
+    sizes = np.zeros((len(source), 2), np.int32)
+
+    def take(index: int, decoded: tuple[np.ndarray, tuple[int, int]]) -> None:
+        pixels, sizes[index] = decoded
+        if keep is not None:
+            keep(index, pixels)
+
+    digests, faults = decode_each(source, lambda raw: decode_with_size(raw, target), take)
     rows = np.delete(np.arange(len(source)), list(faults))
     class_names = source.labels.class_names
     labels = source.labels.indices[rows] if class_names else np.zeros(len(rows), np.int64)
@@ -55,7 +62,7 @@ def scan(source: Source, target: ImageFormat, keep: Callable[[int, np.ndarray], 
     content += source.scale.identity().encode() if source.scale else b""
     fingerprint = hashlib.sha256(content + digests[rows].tobytes() + labels.tobytes()).hexdigest()[:32]
     skipped = [faults[index] for index in sorted(faults)]
-    notes = list(source.notes)
+    notes = [*source.notes, *note_enlarging(sizes[rows], target.resolution, target.fit)]
     found = rows, labels, digests, source.value_ranges, list(source.statements)
     return Inventory(target, source.channels, class_names, fingerprint, skipped, notes, *found)
 
@@ -111,7 +118,7 @@ def _stop_if_many(faults: dict[int, str], total: int) -> None:
 
 def list_some(lines: Sequence[str], limit: int) -> str:
     more = [f"and {len(lines) - limit:,} more"] if len(lines) > limit else []
-    return "".join(f"\n  {line}" for line in [*lines[:limit], *more])
+    return "".join(f"\n  {printable(line, one_line=True)}" for line in [*lines[:limit], *more])
 
 
 def warn_of_skipped(skipped: Sequence[str], rest: str = "") -> None:

@@ -128,7 +128,10 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str
 
 def _is_run_folder(folder: str) -> bool:
     """After `data.source=.`, a run's own samples must not become its data."""
-    return all(os.access(f"{folder}/{name}", os.F_OK) for name in ("config.yaml", "metrics.jsonl"))
+    config, *records = (
+        os.access(f"{folder}/{name}", os.F_OK) for name in ("config.yaml", "metrics.jsonl", "checkpoints")
+    )
+    return config and any(records)
 
 
 class Archive(Container):

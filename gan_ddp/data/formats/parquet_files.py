@@ -65,5 +65,5 @@ def class_names(file: Any, column: str | None) -> list[str]:
         return list(
             map(str, json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"][column]["names"])
         )
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, RecursionError):
         return []

@@ -55,7 +55,7 @@ def parse_table(
         except ImportError:
             return Table([], False, [f"'{name}' is not read, as that needs the 'parquet' extra."])
     text, encoding = _decode_text(name, content, encoding, _CODE_PAGES[:1] if reading.is_first else _CODE_PAGES)
-    return _parse_text(name, text, label_column, reading)._replace(encoding=encoding)
+    return _parse_text(name, text, label_column, reading)._replace(encoding="utf-8" if text.isascii() else encoding)
 
 
 def _parse_text(name: str, text: str, label_column: str | None, reading: Reading) -> Table:

@@ -6,9 +6,12 @@ from fractions import Fraction
 from statistics import median_low
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from gan_ddp import console
 from gan_ddp.config.schema import DataConfig, sides, simplest, spelled
 from gan_ddp.data.cache.scanning import list_some, state_scale, warn_of_skipped
+from gan_ddp.data.decoding import note_enlarging
 from gan_ddp.data.framing import Framing
 from gan_ddp.data.pairs.layouts import advice_for_pairs, domain_pattern, has_domains
 from gan_ddp.data.pairs.matching import pair_by_stem, require_fitting_sizes, without_faults
@@ -115,7 +118,8 @@ def _pairs(config: DataConfig, dataset: Any) -> Patches:
         return parts
 
     division = divide([targets, inputs], config.held_out, align)
-    return _assemble(division, _resized_cropping(config, division, paired=True), "{0:,} pairs", skipped)
+    data = _assemble(division, _resized_cropping(config, division, paired=True), "{0:,} pairs", skipped)
+    return _noting_enlarged(data, division.train[:1], config)
 
 
 def _unpaired(config: DataConfig, dataset: Any) -> Patches:
@@ -147,7 +151,15 @@ def _unpaired(config: DataConfig, dataset: Any) -> Patches:
         first, second = divide_each(0)
         division = Division(first.train + second.train, None, "")
     cropping = _resized_cropping(config, division, paired=False)
-    return _assemble(division, cropping, "{1:,} inputs and {0:,} targets", skipped)
+    return _noting_enlarged(
+        _assemble(division, cropping, "{1:,} inputs and {0:,} targets", skipped), division.train, config
+    )
+
+
+def _noting_enlarged(data: Patches, targets: Aligned, config: DataConfig) -> Patches:
+    sizes = [size for part in targets for place in range(len(part)) if (size := part.size(place))]
+    data.notes += note_enlarging(np.array(sizes), config.resolution, config.fit) if data.is_images else []
+    return data
 
 
 def _crops(config: DataConfig, dataset: Any, scale: int, degradation: Degradation, turns: bool) -> Patches:

@@ -16,5 +16,6 @@ ema: {half_life_images: 10000}
 train:
   steps: 15000
   batch_size: 32
+  reuse_fakes: true
 log: {every: 500, sample_every: 2500}
 eval: {every: 2500}

@@ -5,7 +5,6 @@ import io
 import math
 import mmap
 import pickle
-import pickletools
 import re
 import warnings
 from collections import OrderedDict
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gan_ddp import pickles
 from gan_ddp.errors import first_line
 from gan_ddp.stored.foreign.nets import Inert, Unusable
 
@@ -44,7 +44,7 @@ def load_pickle(path: Path) -> Any:
     try:
         # Unlike a file, a map makes no room for bytes that are announced and not there.
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            _check_memo(data)
+            pickles.check_pickle(data)
             data.seek(0)
             with warnings.catch_warnings(action="ignore"):
                 return _Unpickler(data).load()
@@ -59,7 +59,7 @@ def load_torch(path: Path) -> Any:
     """None if `torch.save` did not write it."""
     try:
         with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(action="ignore"):
-            return torch.load(path, "cpu", weights_only=True)
+            return pickles.load_torch(path)
     except Exception as error:
         _refuse_if_named(error)
         return None
@@ -68,13 +68,6 @@ def load_torch(path: Path) -> Any:
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(32)
-
-
-def _check_memo(data: Any) -> None:
-    """The unpickler would fill a table as long as the highest index."""
-    for count, (opcode, index, _) in enumerate(pickletools.genops(data)):
-        if opcode.name.endswith("PUT") and index > count:  # type: ignore[operator]
-            raise ValueError(f"memo index {index}")
 
 
 class _Unpickler(pickle.Unpickler):
@@ -104,6 +97,9 @@ def _refusal(name: str) -> Unusable:
 
 
 def _storage(data: bytes) -> Tensor:
+    if data.startswith(_ZIP):
+        raise ValueError("a storage is an archive")
+    pickles.check_old_torch_file(io.BytesIO(data))
     storage = torch.load(io.BytesIO(data), "cpu", weights_only=True)
     if storage.nbytes() > len(data):
         raise ValueError("a storage is larger than its bytes")

@@ -63,7 +63,7 @@ class Link:
             ) from None
         except redis.ResponseError as error:
             raise self._refusal(error) from None
-        except redis.RedisError as error:
+        except (redis.RedisError, TypeError) as error:  # The second is for an option that the scheme does not take.
             raise UserError(f"Cannot reach Redis at {self._shown_url} ({error}). Check strategy.url.") from None
         self.subscription = self.client.pubsub(ignore_subscribe_messages=True)
 

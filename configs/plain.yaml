@@ -1,4 +1,4 @@
-# The recipe of version 0.1.0, which the runs that it began go on with. It also stands in for today's with other nets.
+# Settings that suit most small nets. They stand in for quickstart's when the nets are not its own.
 data:
   resolution: 32
 model:

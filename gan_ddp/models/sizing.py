@@ -1,0 +1,48 @@
+"""How large a model of the zoo would be, found without taking its memory."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from gan_ddp.config.schema import Resolution
+from gan_ddp.models.registry import MODELS, get_model
+
+_MOST_TENSORS = 8_000  # The deepest recipe makes a tenth of that.
+_LARGEST_ARGUMENT = 2**20  # A list may be made as long as one.
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.randn, torch.rand)
+_SETTING_VALUES = ("normal_", "uniform_", "kaiming_uniform_", "mul_", "normalize")
+
+
+def count_numbers(name: str, resolution: Resolution, channels: int, num_classes: int, args: dict[str, Any]) -> float:
+    """In the weights and buffers of both nets. Infinite for a model that is too large even to be outlined."""
+    typed = MODELS.check(name, args, "model.args", ("resolution", "channels", "num_classes"))
+    if any(isinstance(value, int) and value > _LARGEST_ARGUMENT for value in typed.values()):
+        return math.inf
+    try:
+        with torch.device("meta"), _Outlining():
+            nets = nn.ModuleList(get_model(name, resolution, channels, num_classes, **args))
+    except (OverflowError, RuntimeError, TypeError) as error:
+        if not isinstance(error, OverflowError) and "overflow" not in str(error).lower():
+            raise
+        return math.inf
+    return sum(tensor.numel() for tensor in [*nets.parameters(), *nets.buffers()])
+
+
+class _Outlining(TorchFunctionMode):
+    """Counts the tensors that are made, and skips what only sets their values, which takes seconds on `meta`."""
+
+    _made = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        self._made += func in _FACTORIES
+        if self._made > _MOST_TENSORS:
+            raise OverflowError
+        if name in _SETTING_VALUES or (name in ("div", "mul") and not torch.is_tensor(args[1])):
+            return args[0] if args else kwargs["tensor"]
+        if func is torch.mv:
+            return args[0][:, 0]
+        return (torch.empty if func in (torch.randn, torch.rand) else func)(*args, **kwargs)
