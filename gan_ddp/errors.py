@@ -56,6 +56,10 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch says so with a RuntimeError."""
-    phrases = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
+    """PyTorch says so with a RuntimeError, in the words of whichever library asked for the memory."""
+    phrases = (
+        *("out of memory", "allocate memory", "not enough memory", "bad_alloc"),
+        *("_STATUS_ALLOC_FAILED", "_ALLOCATION_FAILED"),  # cuBLAS, cuDNN and their kin.
+        "was unable to find an engine",  # cuDNN, once no plan's workspace has fitted.
+    )
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
