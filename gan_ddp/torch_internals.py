@@ -1,7 +1,7 @@
 """Every private name of torch that the package uses. `tests/test_torch_internals.py` pins what each one does."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -71,6 +71,16 @@ def one_fake_mode() -> AbstractContextManager[Any]:
     from torch._subclasses import FakeTensorMode
 
     return tracing(TracingContext(FakeTensorMode(allow_non_fake_inputs=True)))
+
+
+def release_failed_capture(pool: tuple[int, int]) -> None:
+    """After `capture_end` has raised. Before 2.14, the allocator would go on capturing, and keep the pool for good."""
+    device = torch.cuda.current_device()
+    with suppress(RuntimeError):  # Raised where torch has got this far itself.
+        torch._C._cuda_endAllocateToPool(device, pool)
+    # A second release would abort the process, and ROCm's builds have the mend in older versions too.
+    if torch.__version__ < "2.14.0.dev0" and torch.version.hip is None:
+        torch._C._cuda_releasePool(device, pool)
 
 
 def drop_input_guards(program: "torch.export.ExportedProgram") -> None:

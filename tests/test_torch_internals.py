@@ -83,6 +83,13 @@ def test_a_sharded_backward_can_be_finished_later():
     Job(reduce_what_was_kept_back).expect(0)
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build for CUDA")
+def test_the_allocator_has_the_calls_that_undo_a_capture():
+    """tests/training/test_capture.py shows on a GPU what they do."""
+    for function in (torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool):
+        assert re.search(r"\(arg0: [^,]+, arg1: [tT]uple\[[^,]+, [^,]+\]\) -> None", function.__doc__)
+
+
 def test_tracing_shares_one_fake_mode_and_still_computes():
     x = torch.zeros(2)
     with internals.one_fake_mode():
