@@ -1,5 +1,6 @@
 """A trace freezes Python. These checks find the parts that would be wrong for it."""
 
+import operator
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from gan_ddp.training.replay.program import Program, aten
@@ -47,6 +48,25 @@ def require_fixed_shapes(program: Program) -> None:
             by_mask = any(getattr(used.meta.get("val"), "dtype", None) == torch.bool for used in node.all_input_nodes)
             if by_mask or node.target is not aten.index.Tensor:
                 raise NotReplayable(f"the shape that {node.target} gives depends on values")
+
+
+def require_no_host_work(program: Program) -> None:
+    """A CUDA graph holds only the device's kernels, so what is on the CPU stays as it was in the capture."""
+    constants: set[fx.Node] = set()
+    for node in program.calls:
+        varying = [used for used in node.all_input_nodes if not (used in constants and _is_on_host(used))]
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        # Attention also returns a seed, which is on the CPU only outside a capture.
+        if node.target in (aten.lift_fresh_copy.default, operator.getitem) or not (varying or is_random):
+            constants.add(node)
+        elif any(map(_is_on_host, [node, *varying])):
+            raise NotReplayable(f"{node.target} works on a CPU tensor, which a CUDA graph would freeze")
+
+
+def _is_on_host(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return isinstance(first, Tensor) and first.device.type == "cpu"
 
 
 def require_alike(first: Program, second: Program) -> None:

@@ -11,15 +11,20 @@ from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.distributed.global_mean import without_communication
 from gan_ddp.objectives.augmentation import AdaptiveAugmentation
 from gan_ddp.objectives.wrapped import unwrap
+from gan_ddp.training.replay import comparison
 from gan_ddp.training.replay.capture import capture
-from gan_ddp.training.replay.freezing import NotReplayable, refusing_python, require_alike, require_fixed_shapes
+from gan_ddp.training.replay.comparison import NUDGED_RUNS, ROUNDINGS, Entry, Outcome
+from gan_ddp.training.replay.freezing import (
+    NotReplayable,
+    refusing_python,
+    require_alike,
+    require_fixed_shapes,
+    require_no_host_work,
+)
 from gan_ddp.training.replay.program import Program
 from gan_ddp.training.replay.update import Chain, Update, Workspace
 from gan_ddp.training.trainer import Phase, Trainer
 
-# Relative errors. A compiler rounds at other places, which in half precision flips many a ReLU.
-_TOLERANCE = {"fp64": 1e-9, "fp32": 1e-4, "tf32": 1e-2, "bf16": 5e-2, "fp16": 5e-2}
-_COMPILED_TOLERANCE = {"fp64": 1e-6, "fp32": 1e-2, "tf32": 5e-2, "bf16": 0.3, "fp16": 0.3}
 # Tracing and checking differ in step, samples and burn-in, so that whatever a trace has frozen shows.
 _TRACED_STEP, _TRACED_BURN_IN, _CHECKED_STEP, _CHECKED_BURN_IN = -1, 0.1, -2, 0.9
 
@@ -37,7 +42,9 @@ class Rehearsal:
         for phase in phases:
             groups += [[*groups.pop(), phase] if phase.same_batch else [phase]]
         self._chains = [Chain(group, self._workspace) for group in groups]
-        self._compiled = False
+        precision = trainer.precision.name
+        self._rounding = ROUNDINGS["tf32" if (precision, self._device.type) == ("fp32", "cuda") else precision]
+        self._expected: list[Outcome] = []  # One for each nudge.
 
     @property
     def updates(self) -> list[Update]:
@@ -53,9 +60,11 @@ class Rehearsal:
         return any(node.target is mean for program in self.programs for node in program.calls)
 
     def run_eagerly(self) -> None:
-        with self._undone(), nullcontext() if self._own_parts else refusing_python(self.parts):
-            stages = (chain.eagerly(_CHECKED_STEP, self._checked_samples, _CHECKED_BURN_IN) for chain in self._chains)
-            self._expected = self._outcome(results for stage in stages for results in stage)
+        def watched() -> list[Outcome]:
+            with nullcontext() if self._own_parts else refusing_python(self.parts):
+                return self._eager()
+
+        self._expected = [self._outcome(watched, 0)]
 
     def trace(self) -> None:
         known: dict[tuple[object, ...], Program] = {}  # D's steps share one.
@@ -69,33 +78,48 @@ class Rehearsal:
     def compile(self) -> None:
         for program in self.programs:
             program.compile()
-        self._compiled = True
 
     def capture(self) -> None:
         """Under other seeds than the check's, so that one frozen into a graph shows."""
+        for program in self.programs:
+            require_no_host_work(program)
+        self._measure_rounding()  # Later, eager runs would need room beside the graphs, and replace their generators.
         for chain in self._chains:
             chain.seed(_TRACED_STEP)
         with self._undone(seed=1):
             capture(self.updates)
 
     def check(self) -> float:
-        """Run the updates as they now are. Returns their largest relative difference from the eager ones."""
+        """Run the updates as they now are. Returns their relative difference from the eager ones."""
+        found = [self._outcome(self._replayed, 0)]
+        if comparison.find_difference(found, self._expected[:1], self._rounding):  # One run cannot tell why.
+            self._measure_rounding()
+            found += [self._outcome(self._replayed, nudge) for nudge in range(1, NUDGED_RUNS)]
+            if difference := comparison.find_difference(found, self._expected, self._rounding):
+                raise NotReplayable(difference)
+        return comparison.overall_error(found[0], self._expected[0])
 
-        def replayed() -> Iterator[list[Tensor]]:
-            for update in self.updates:
-                update(_CHECKED_STEP, self._checked_samples, _CHECKED_BURN_IN)
-                yield update.results()
+    def _measure_rounding(self) -> None:
+        self._expected += [self._outcome(self._eager, nudge) for nudge in range(len(self._expected), NUDGED_RUNS)]
 
+    def _eager(self) -> list[Outcome]:
+        stages = (chain.eagerly(_CHECKED_STEP, self._checked_samples, _CHECKED_BURN_IN) for chain in self._chains)
+        return [results for stage in stages for results in stage]
+
+    def _replayed(self) -> Iterator[Outcome]:
         self._workspace.refill(self._traced_samples)
-        with self._undone():
-            outcome = self._outcome(replayed())
-        errors = {name: _relative_error(outcome[name], expected) for name, expected in self._expected.items()}
-        precision = self._trainer.precision.name
-        precision = "tf32" if precision == "fp32" and self._device.type == "cuda" else precision
-        for name, error in errors.items():
-            if not error <= (_COMPILED_TOLERANCE if self._compiled else _TOLERANCE)[precision]:
-                raise NotReplayable(f"{name} differ from the eager update's by {error:.2g} of their size")
-        return max(errors.values())
+        for update in self.updates:
+            update(_CHECKED_STEP, self._checked_samples, _CHECKED_BURN_IN)
+            yield update.results()
+
+    def _outcome(self, run: Callable[[], Iterable[Outcome]], nudge: int) -> Outcome:
+        weights = [weight for role in ROLES for weight in self._workspace.weights[role].values()]
+        with comparison.nudged(weights, self._rounding.nudge, nudge), self._undone():
+            outcome = {entry: tensor for results in run() for entry, tensor in results.items()}
+            for role, part in self.parts.items():
+                for name, buffer in part.named_buffers():
+                    outcome[Entry(name, f"the {role}'s buffers")] = comparison.folded(buffer)
+        return outcome
 
     @contextmanager
     def _undone(self, seed: int = 0) -> Iterator[None]:
@@ -107,7 +131,9 @@ class Rehearsal:
                 factor.fill_(1)
             if isinstance(augment := self._trainer.objective.augment, AdaptiveAugmentation):
                 augment.p.fill_(0.5)
-            with private_randomness(seed, self._device), without_communication(), torch.enable_grad():
+            # cuDNN tunes for each thread anew, and CUDA's backward passes would have a thread that a program has not.
+            one_thread = torch.autograd.set_multithreading_enabled(False)
+            with one_thread, private_randomness(seed, self._device), without_communication(), torch.enable_grad():
                 yield
         finally:
             for tensor, saved in before:
@@ -129,24 +155,6 @@ class Rehearsal:
     def _state(self, kind: Callable[[nn.Module], Iterable[Tensor]]) -> list[Tensor]:
         return list({id(tensor): tensor for part in self.parts.values() for tensor in kind(part)}.values())
 
-    def _outcome(self, results: Iterable[list[Tensor]]) -> dict[str, Tensor]:
-        outcome = {}
-        for update, (gradients, statistics) in zip(self.updates, results, strict=True):
-            outcome[f"the gradients of phase {update.phase.name}"] = gradients
-            outcome[f"the statistics of phase {update.phase.name}"] = statistics
-        for name, part in self.parts.items():
-            for kind, is_float in (("buffers", True), ("counters", False)):  # Large counts would drown the rest.
-                if buffers := [
-                    each.flatten().cpu().double() for each in part.buffers() if each.is_floating_point() == is_float
-                ]:
-                    outcome[f"the {name}'s {kind}"] = torch.cat(buffers)
-        return outcome
-
 
 def parts_of(trainer: Trainer) -> dict[str, nn.Module]:
     return {**{role: unwrap(trainer.strategy.nets[role]) for role in ROLES}, "objective": trainer.objective}
-
-
-def _relative_error(found: Tensor, expected: Tensor) -> float:
-    found, expected = (each.nan_to_num(1e6, 1e6, -1e6) for each in (found, expected))
-    return (torch.dist(found, expected) / expected.norm().clamp(min=1e-12)).item()

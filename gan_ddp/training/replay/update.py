@@ -14,6 +14,7 @@ from gan_ddp.objectives.batch import Batch
 from gan_ddp.strategies.base import Gradients
 from gan_ddp.strategies.tensors import flat_like
 from gan_ddp.torch_internals import add_each_
+from gan_ddp.training.replay.comparison import Entry, Outcome, folded
 from gan_ddp.training.replay.program import Program, Values
 from gan_ddp.training.replay.tape import PlayedDraws, RecordingDraws, Tape
 from gan_ddp.training.trainer import Phase, Trainer
@@ -45,7 +46,7 @@ class Chain:
         self.programs: dict[int, Program] = {}  # By the size of the micro-batch.
         self.values: dict[int, Values] = {}  # What each micro-batch hands on between the stages, by its first row.
 
-    def eagerly(self, step: int, samples: Samples, burn_in: float) -> Iterator[list[Tensor]]:
+    def eagerly(self, step: int, samples: Samples, burn_in: float) -> Iterator[Outcome]:
         """Each phase's results in turn, as the trainer's closures give them. This also records the draws."""
         previous: dict[int, Batch] = {}
         for update in self.updates:
@@ -149,5 +150,9 @@ class Update:
         used = [view for name, view in self._by_name.items() if name not in self._unused]
         add_each_([*used, self._row], results)
 
-    def results(self) -> list[Tensor]:
-        return [self._flat.to("cpu", copy=True), self._row.to("cpu", copy=True)]
+    def results(self) -> Outcome:
+        """What the last run gave."""
+        gradients, statistics = (f"the {kind} of phase {self.phase.name}" for kind in ("gradients", "statistics"))
+        outcome = {Entry(name, gradients): folded(gradient) for name, gradient in self._by_name.items()}
+        # As one vector: alone, a mean of signs would jump whenever a logit near 0 is rounded the other way.
+        return outcome | {Entry(", ".join(self._statistics), statistics): folded(self._row)}
