@@ -8,6 +8,7 @@ import torch
 import toys
 from launching import (
     TOY,
+    Job,
     assert_identical,
     assert_same_weights,
     kill_and_resume,
@@ -26,6 +27,7 @@ from gan_ddp.objectives.batch import Batch
 from gan_ddp.training.build import bare_trainer
 from gan_ddp.training.profiling import count_calls
 from gan_ddp.training.replay import Replayer, update
+from gan_ddp.training.replay.program import Program
 from gan_ddp.training.replay.tape import Tape
 
 EVERYTHING = [
@@ -260,3 +262,33 @@ def test_few_operators_are_called_outside_the_graph(recipe):
         calls = count_calls(trainer, 4)
     assert calls.inside > 100
     assert calls.most_outside <= 60
+
+
+def try_beside_the_graphs():
+    config = gan_ddp.load_config(None, [*TOY, "train.replay=true"])
+    with join_world("cpu") as world, bare_trainer(config, world) as trainer:
+        seen = []
+
+        def start(settings, message):
+            def trial():
+                seen.append(bool(trainer.replayed))
+                if message and world.rank == 1:
+                    raise RuntimeError(message)
+
+            Replayer(trainer, config.train.model_copy(update=settings), own_parts=True).start(trial=trial)
+            return bool(trainer.replayed)
+
+        assert start({}, None)
+        with pytest.raises(gan_ddp.UserError, match="no memory is left for sampling"):
+            start({}, "CUDA out of memory")
+        Program.compile = lambda _: None  # On a CPU, only train.compile replays without insisting on it.
+        assert not start({"replay": "auto", "compile": True}, "CUDA out of memory")
+        assert next(trainer.steps()) == 1
+        with pytest.raises(RuntimeError, match="another fault"):
+            start({}, "another fault")
+        assert seen == [True] * 4
+
+
+def test_all_ranks_give_the_graphs_back_if_one_has_no_memory_for_the_trial():
+    output = Job(try_beside_the_graphs, ranks=2).expect(0)
+    assert output.count("Updates run eagerly and uncompiled: beside their graphs") == 1

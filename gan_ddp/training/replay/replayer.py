@@ -8,7 +8,7 @@ import torch
 
 from gan_ddp import console
 from gan_ddp.config.schema import TrainConfig
-from gan_ddp.errors import UserError, first_line
+from gan_ddp.errors import UserError, first_line, is_out_of_memory
 from gan_ddp.training.callbacks import Run
 from gan_ddp.training.replay.freezing import Attributes, NotReplayable
 from gan_ddp.training.replay.rehearsal import Rehearsal, parts_of
@@ -23,11 +23,16 @@ class Replayer:
         self._on_cuda = self._group.device.type == "cuda"
         self._attributes: Attributes | None = None
         self._refusal: UserError | None = None
+        self._trial: Callable[[], None] | None = None
         self.largest_error = 0.0  # Against the eager updates, on this rank.
 
-    def start(self, watch: bool = False) -> None:
-        """`watch` says that callbacks may change the parts."""
-        config = self._config
+    def start(self, watch: bool = False, trial: Callable[[], None] | None = None) -> None:
+        """`watch` says that callbacks may change the parts.
+
+        `trial` does, with no collective, what the run will do between steps. That must fit beside the graphs, whose
+        memory stays reserved. Each rank calls it once the updates are replayed, and never if they run eagerly.
+        """
+        config, self._trial = self._config, trial
         if config.replay is True or config.compile or (config.replay == "auto" and self._on_cuda and self._own_parts):
             if reason := self._try():
                 self._give_up(reason)
@@ -43,7 +48,7 @@ class Replayer:
     def on_start(self, run: Run) -> None:
         if self._change():
             self.close()
-            self.start(watch=True)
+            self.start(watch=True, trial=self._trial)
 
     def on_step(self, run: Run) -> None:
         if changed := self._change():
@@ -84,6 +89,7 @@ class Replayer:
             stages["Compiling them, which takes minutes unless torch's cache has them"] = Rehearsal.compile
         if self._on_cuda and config.replay is not False:
             stages["Capturing them as CUDA graphs"] = Rehearsal.capture
+        reason: str | None
         for doing, stage in stages.items():
             if stage is Rehearsal.capture and self._group.any(bool(rehearsal and rehearsal.communicates)):
                 reason = "the ranks take a mean together inside an update, which is not captured"
@@ -92,12 +98,26 @@ class Replayer:
                 console.say(f"Updates run compiled, without CUDA graphs: {reason}.")
                 break
             with console.stage(doing):
-                reasons = self._group.gather(self._group.together(partial(self._attempt, stage, rehearsal)))
-            if any(reasons):
-                return next(filter(None, reasons))
+                if reason := self._first_reason(partial(self._attempt, stage, rehearsal)):
+                    return reason
         trainer.replayed = {update.phase.name: update for update in rehearsal.updates} if rehearsal else {}
+        if reason := self._first_reason(self._run_trial):
+            return reason
         error = max(self._group.gather(self.largest_error))
         console.say(f"Updates are replayed. They match eager ones {f'to {error:.0e}' if error else 'bit for bit'}.")
+        return None
+
+    def _first_reason(self, work: Callable[[], str | None]) -> str | None:
+        return next(filter(None, self._group.gather(self._group.together(work))), None)
+
+    def _run_trial(self) -> str | None:
+        try:
+            if self._trial:
+                self._trial()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return f"beside their graphs, no memory is left for sampling and scoring ({first_line(error)})"
         return None
 
     def _attempt(self, stage: Callable[[Rehearsal], None], rehearsal: Rehearsal | None) -> str | None:
