@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from gan_ddp.data import to_float
 from gan_ddp.evaluation.fidelity import HIGHEST_PSNR, psnr, ssim
@@ -17,6 +16,9 @@ def noisy_pair(shape, seed=0):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("shape", [(4, 3, 40, 27), (3, 1, 11, 11)])
 def test_scores_equal_those_of_scikit_image(shape, device):
+    pytest.importorskip("skimage")  # `make gpu-report` installs nothing.
+    from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+
     images, targets = noisy_pair(shape)
     floats = [to_float(torch.from_numpy(pixels)).to(device) for pixels in (images, targets)]
     papers = {"gaussian_weights": True, "sigma": 1.5, "use_sample_covariance": False, "channel_axis": 0}

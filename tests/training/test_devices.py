@@ -5,6 +5,7 @@ from itertools import islice
 
 import pytest
 import torch
+import torchvision
 from launching import TOY, Job, assert_same_weights, metrics, narrowed, train
 
 import gan_ddp
@@ -68,10 +69,26 @@ def never_waiting(device):
         yield
 
 
-def step_eagerly_and_replayed(recipe, device):
-    """Without autotuning, which would take most of the time."""
-    options = [*narrowed(recipe), "train.deterministic=true", "train.replay=true", "train.steps=100"]
-    config = gan_ddp.load_config(recipe, options)
+def random_backbone(recipe, folder):
+    """Overrides that give a recipe its kind of backbone, with no download."""
+    path = folder / "backbone.pt"
+    if recipe == "few_photos":
+        pytest.importorskip("timm")
+        torch.save(torchvision.models.resnet18().state_dict(), path)
+        return [f"model.args.backbone_weights={path}"]
+    if recipe not in ("esrgan", "autoencoder_kl", "vqgan"):
+        return []
+    features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["E"])
+    for weight in features.parameters():
+        torch.nn.init.normal_(weight, 0, (2 / weight[0].numel()) ** 0.5 if weight.ndim > 1 else 0.01)
+    torch.save(features.state_dict(prefix="features."), path)
+    shallow = ["task.layers={conv2_1: 1}"] if recipe == "esrgan" else []  # It runs on the CPU too.
+    return [f"task={{backbone: vgg19, weights: '{path}', perceptual: 1}}", *shallow]
+
+
+def step_eagerly_and_replayed(recipe, device, options):
+    """With cuDNN's autotuning, as a run has it."""
+    config = gan_ddp.load_config(recipe, [*narrowed(recipe), *options, "train.replay=true", "train.steps=100"])
     blur = blurring.using("triton" if (recipe, device) == ("r3gan", "cuda") else "convolution")
     with join_world(device) as world, build.bare_trainer(config, world) as trainer, blur:
         for replay in (False, True):
@@ -84,9 +101,9 @@ def step_eagerly_and_replayed(recipe, device):
         assert trainer.statistics.means(world)["skipped_updates"] == 0
 
 
-@pytest.mark.parametrize(("recipe", "device"), [("dcgan", "cpu"), *map(on_cuda, list_recipes())])
-def test_steps_replay_and_never_wait_for_the_device(recipe, device):
-    Job(step_eagerly_and_replayed, recipe, device).expect(0)
+@pytest.mark.parametrize(("recipe", "device"), [("esrgan", "cpu"), *map(on_cuda, list_recipes())])
+def test_steps_replay_and_never_wait_for_the_device(tmp_path, recipe, device):
+    Job(step_eagerly_and_replayed, recipe, device, random_backbone(recipe, tmp_path)).expect(0)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +111,7 @@ def test_steps_replay_and_never_wait_for_the_device(recipe, device):
     [
         ("dcgan", "train.precision=fp16", "cpu"),
         on_cuda("dcgan", "train.precision=fp16"),
+        on_cuda("dcgan", "train.deterministic=true"),
         on_cuda("dcgan", "train.compile=true"),
         on_cuda("stylegan2_ada", "train.blur=auto"),
     ],
