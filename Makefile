@@ -2,7 +2,7 @@ PYTHON ?= python3
 RANKS ?= $(shell .venv/bin/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 BIN := .venv/bin
 
-.PHONY: train test lint bench
+.PHONY: train test lint bench gpu-report
 
 train: .venv/.base
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node $(RANKS) train.py $(ARGS)
@@ -18,6 +18,10 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# It installs nothing, so it also runs where there is no network.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_report.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -12,7 +12,7 @@ from harness import spread, step_seconds
 
 import gan_ddp
 from gan_ddp.distributed.world import join_world
-from gan_ddp.models import blurring, convolution
+from gan_ddp.models import convolution
 from gan_ddp.training.build import bare_trainer
 
 ROUNDS, STEPS = 9, 2
@@ -36,8 +36,6 @@ def main() -> None:
     compare("dcgan", ["train.batch_size=32", "data.channels=1", "data.resolution=32", "model.args.width=32"], stock)
     stock = {"stock weight gradients": partial(patch.object, convolution, "_lacks_weight_kernel", lambda _: False)}
     compare("stylegan2_ada", ["train.batch_size=2", "model.args.width=256", "loss.regularizers=null"], stock)
-    blurs = {f"a blur by {name}": partial(blurring.using, name) for name in ("slices", "pools")}
-    compare("stylegan2_ada", ["train.batch_size=8", "model.args.width=32", "loss.regularizers=null"], blurs)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 python benchmarks/speed.py [PART ...] [--rounds N] [--ranks N] [--against CHECKOUT]
 
-The parts are gpu, calls, dcgan, zoo, images and overhead, and on request, compiled. With --against, the DCGAN and the
+The parts are calls, dcgan, zoo, images and overhead, and on request, compiled. With --against, the DCGAN and the
 zoo are timed against another checkout of this project instead.
 """
 
@@ -11,7 +11,6 @@ import platform
 import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -37,17 +36,6 @@ ZOO = {
     ),
     "r3gan": (2, "model.args.width=64", "train.micro_batch_size=null"),
 }
-MODES = ["train.replay=false", "train.replay=true", "train={replay: true, compile: true}"]
-# Full-size work for one GPU: the recipe, resolution and batch, and the images a second that an H100 should reach.
-ON_ONE_GPU = [
-    ("stylegan2_ada", 256, 32, "275, in 8.7 GB"),
-    ("stylegan2_ada", 32, 64, "1,750"),
-    ("r3gan", 32, 64, "1,000"),
-    ("dcgan", 64, 128, "29,575 uncompiled"),
-    ("wgan_gp", 32, 64, "2,140 uncompiled"),
-    ("sngan", 32, 64, "1,900 uncompiled"),
-    ("biggan", 32, 64, "1,355 uncompiled"),
-]
 
 
 def timed(window: int, windows: int = 4) -> list[str]:
@@ -149,24 +137,6 @@ def images(rounds: int, ranks: int) -> None:
             row(f"{recipe} against one that shares G's forward", ratio(runs["ours"], runs["sharing"]))
 
 
-def gpu(rounds: int, ranks: int, narrowed: Sequence[str] = ()) -> None:
-    """One launch each, as autotuning and compiling take most of the time."""
-    print("| Work | Lightning | Eager | Replayed | Compiled and replayed | Target on an H100 |\n" + "|---" * 6 + "|")
-    for recipe, resolution, batch, target in ON_ONE_GPU:
-        work = ["--config", recipe, "data.channels=3", "eval.every=0", f"data.resolution={resolution}"]
-        work += [f"train.batch_size={batch}", "train.precision=bf16", "log.every=16", "train.steps=80"]
-        work += ["augment={probability: 0.2, final_probability: 0.2}"] * (recipe == "stylegan2_ada") + list(narrowed)
-        cells = []
-        for script in ([PEERS, "lightning_zoo"], *([TRAIN, each] for each in MODES)):
-            try:
-                run = measure([*script, *work], ranks=1)
-                cells.append(f"{run.median():,.0f} ({run.peak_bytes / 1e9:.1f} GB)")
-            except SystemExit as failure:  # The other cells are still worth having.
-                print(failure, file=sys.stderr)
-                cells.append("failed")
-        row(f"`{recipe}` at {resolution}, images/s", " | ".join([*cells, target]))
-
-
 def calls(rounds: int, ranks: int) -> None:
     """On narrow nets. On CUDA, a graph's launch stands in for all the calls inside it."""
     print("| Operator calls a step | Eager | Inside the graph | Outside it | Most in one update | Speed, replayed |")
@@ -201,8 +171,8 @@ def overhead(rounds: int, ranks: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (gpu, calls, dcgan, zoo, images, overhead, compiled)}
-    usual = ["gpu"] * ON_GPU + ["calls", "dcgan", "zoo", "images", "overhead"]
+    parts = {part.__name__: part for part in (calls, dcgan, zoo, images, overhead, compiled)}
+    usual = ["calls", "dcgan", "zoo", "images", "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=usual, metavar="PART")
     parser.add_argument("--rounds", type=int, default=5)
@@ -212,7 +182,7 @@ def main() -> None:
     machine = torch.cuda.get_device_name() if ON_GPU else platform.machine()
     print(f"{machine}, {args.ranks} ranks, torch {torch.__version__}, {'' if HAS_BF16 else 'no '}native bf16")
     for part in ["against"] if args.against else args.parts:
-        print("" if part in ("gpu", "calls") else "\n| Measure | Median (range) |\n|---|---|")
+        print("" if part == "calls" else "\n| Measure | Median (range) |\n|---|---|")
         (partial(against, args.against) if args.against else parts[part])(args.rounds, args.ranks)
 
 

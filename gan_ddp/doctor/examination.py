@@ -15,6 +15,7 @@ from gan_ddp.config.loading import load_config
 from gan_ddp.distributed.group import Group, backend_for
 from gan_ddp.distributed.world import join_world
 from gan_ddp.doctor import fast_paths
+from gan_ddp.doctor.speed import images_per_second, warm_up
 from gan_ddp.errors import TrainingError, UserError, first_line
 from gan_ddp.training.build import bare_trainer
 from gan_ddp.training.machine import has_native_bf16
@@ -124,18 +125,5 @@ def _train(recipe: str, compiled: bool, world: Group) -> str:
 
 
 def _images_per_second(trainer: Trainer) -> float:
-    """Over whole rounds of the lazy regularisers, after one to warm up."""
-    group, interval = trainer.strategy.group, max(phase.every for phase in trainer.phases)
-
-    def one_round() -> None:
-        for _ in zip(range(interval), trainer.steps(), strict=False):
-            pass
-        if trainer.guard.check(trainer.step):  # It waits for the device.
-            raise fast_paths.Mismatch("a gradient was not finite")
-
-    one_round()
-    first, start = trainer.step, time.perf_counter()
-    while group.any(time.perf_counter() - start < _SECONDS_TIMED) and not trainer.finished:
-        for _ in range(max(16 // interval, 1)):
-            one_round()
-    return (trainer.step - first) * trainer.feed.shard.batch_size / (time.perf_counter() - start)
+    warm_up(trainer)
+    return images_per_second(trainer, _SECONDS_TIMED)
