@@ -150,7 +150,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rows", nargs="+", choices=names, default=names)
-    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
+    parser.add_argument("--columns", nargs="+", choices=COLUMNS)
     parser.add_argument("--seconds", type=float, default=520, help="for everything (default: %(default)s)")
     parser.add_argument("--jobs", type=int, help="processes at once (default: as many as the cores and the GPU hold)")
     args = parser.parse_args(arguments)
@@ -169,7 +169,8 @@ def main(arguments: list[str] | None = None) -> int:
         run(pytest_jobs(report, shares), shares, TESTS_SHARE * args.seconds)
     if "table" in args.parts:
         device = "cpu" if machine and not machine["gpu"] else "cuda"
-        jobs = table_jobs(report, device, list(dict.fromkeys(args.columns)), at_once, args.seconds)
+        columns = args.columns or [each for each in COLUMNS if (each, device) != ("triton", "cpu")]
+        jobs = table_jobs(report, device, columns, at_once, args.seconds)
         run(jobs, at_once, end - time.monotonic())
     print(report.text())
     return int(any(result["outcome"] == "failed" for part in report.results.values() for result in part.values()))

@@ -78,11 +78,9 @@ def test_images_are_the_data_mirrored_half_the_time_if_asked(noise, flip):
     assert 160 < mirrored.sum() < 240 if flip else not mirrored.any()
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_batches_arrive_converted(noise, device, dtype):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     with closing(Batches(noise, 0, 8, slice(4, 8), True, device, dtype)) as batches:
         images, labels = batches.at(0)
     assert (images.shape, images.dtype, images.device.type) == ((4, 3, 6, 6), dtype, device)

@@ -1,6 +1,6 @@
 """What a GPU needs. Each test runs on the CPU too, so that on CUDA only the device is new."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 
 import pytest
@@ -10,6 +10,7 @@ from launching import TOY, Job, assert_same_weights, metrics, narrowed, train
 
 import gan_ddp
 from gan_ddp.config.loading import list_recipes
+from gan_ddp.data import Batches
 from gan_ddp.distributed.group import Group
 from gan_ddp.distributed.world import join_world
 from gan_ddp.models import blurring
@@ -45,6 +46,18 @@ def test_a_step_runs_on_the_meta_device(recipe, monkeypatch):
     sums = trainer.statistics._sums
     assert {"loss/d", "loss/g", "grad_norm/d", "grad_norm/g"} <= {name for names in sums for name in names}
     assert all(values.is_meta for values in sums.values())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_batches_arrive_on_a_gpu_as_on_the_cpu(dtype):
+    data, arrived = gan_ddp.load_dataset("builtin:fashion", 8, 3), []
+    for device in ("cuda", "cpu"):
+        with closing(Batches(data, 0, 8, slice(4, 8), True, device, dtype)) as batches:
+            arrived.append(batches.at(0))
+    assert all(each.is_cuda for each in arrived[0])
+    assert arrived[0][0].is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(*arrived, check_device=False)
 
 
 def ranks_on(device):
