@@ -213,7 +213,7 @@ class Launch:
         by_user = self._supplied.class_names().keys() - {"data"} or any(is_import_path(each.name) for each in named)
         replayer = Replayer(run.trainer, config.train, own_parts=not by_user)
         self._cleanup.callback(replayer.close)
-        replayer.start(watch=bool(self._callbacks))
+        replayer.start(watch=bool(self._callbacks), trial=trial)
         return blur, replayer
 
     def _open_journal(self, done: int, data: TrainingSet) -> Journal:

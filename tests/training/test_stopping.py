@@ -131,3 +131,15 @@ def test_no_pass_through_g_is_larger_than_the_micro_batch(tmp_path, monkeypatch)
     config = gan_ddp.load_config(None, [*options, f"run.dir={tmp_path}"])
     gan_ddp.train(config, generator=Counting(True, 0), discriminator=toys.Discriminator(False, False))
     assert Counting.largest == 3 and "eval/recall" in metrics(tmp_path)[-1]
+
+
+def test_a_replayed_launch_tries_a_grid_and_a_score_before_its_first_step(tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    config = gan_ddp.load_config(None, [*NORMED, "train.replay=true", "eval.every=4", f"run.dir={tmp_path}"])
+    for hungry in ("evaluation.evaluator.to_uint8", "training.previews.side_by_side"):
+        with monkeypatch.context() as patch, pytest.raises(gan_ddp.UserError, match="no memory is left for sampling"):
+            patch.setattr(f"gan_ddp.{hungry}", exhausted)
+            gan_ddp.train(config)
+    assert not metrics(tmp_path)

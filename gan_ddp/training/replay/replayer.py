@@ -124,7 +124,8 @@ class Replayer:
         if rehearsal is None:  # A server computes no gradients.
             return None
         try:
-            stage(rehearsal)
+            with self._trainer.synchronising():
+                stage(rehearsal)
             if rehearsal.programs:
                 self.largest_error = rehearsal.check()
         except NotReplayable as error:
