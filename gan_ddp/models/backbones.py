@@ -170,4 +170,4 @@ def naming_the_mend(mend: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{error}\n{mend}") from error
+        raise UserError(f"{error}{'' if str(error).endswith(('.', '?')) else '.'} {mend}") from error

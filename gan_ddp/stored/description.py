@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gan_ddp.config.interpolation import resolved
 from gan_ddp.config.registry import is_import_path
-from gan_ddp.config.schema import CheckedResolution, sides
+from gan_ddp.config.schema import LONGEST_SIDE, CheckedResolution
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, suggest
 from gan_ddp.evaluation.calibration import Inputs
@@ -46,8 +46,10 @@ class Description(BaseModel):
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
-        if self.is_images and (self.item_shape[1:] != sides(self.resolution) or self.item_shape[0] > 4):
-            raise ValueError("the images are not of the resolution")
+        if self.is_images and (
+            len(self.item_shape) != 3 or self.item_shape[0] > 4 or max(self.item_shape) > LONGEST_SIDE
+        ):
+            raise ValueError("that is no shape of an image")
         if not isinstance(self.task.get("name"), str):
             raise ValueError("the task has no name")
         return self

@@ -87,7 +87,8 @@ def list_dependences(
         own, name = habits[role], role[0].upper()
         if own.draws_noise or own.draws_in_python:
             found.append(f"the noise that {name} draws by itself")
-        if own.batch_norms and (reason := _why_not_whole(own, config.sync_batchnorm, accumulates)):
+        has_batch_norm = own.batch_norms or (own.picks_its_path and batch_norms_in(net))
+        if has_batch_norm and (reason := _why_not_whole(own, config.sync_batchnorm, accumulates)):
             found.append(f"{name}'s batch norm, {reason}")
         if accumulates and any(is_parametrized(layer) or hasattr(layer, "weight_u") for layer in net.modules()):
             found.append(f"{name}'s spectral norm, which iterates once a micro-batch")
