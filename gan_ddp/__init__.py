@@ -1,10 +1,7 @@
 """Train GANs on your own images with PyTorch DDP."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from gan_ddp.moved import Forwarder
 
 if TYPE_CHECKING:
     from gan_ddp import augmentations as augmentations
@@ -45,7 +42,6 @@ _HOMES = {
 }
 _MODULES = ("augmentations", "losses", "regularizers", "tasks")
 __all__ = [*_HOMES, *_MODULES]
-sys.meta_path.append(Forwarder())
 
 
 def __getattr__(name: str) -> Any:

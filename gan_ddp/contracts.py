@@ -102,7 +102,7 @@ class Regularizer(Protocol):
     """An `nn.Module` that maps a scene to a mean penalty. Both attributes are optional."""
 
     role: Role  # The net that it trains, along with any weights of its own. By default, D.
-    input_gradients: tuple[Side, ...]  # Those that it will ask the scene for. Also spelled `slopes`.
+    input_gradients: tuple[Side, ...]  # Those that it will ask the scene for.
 
     def __call__(self, scene: "Scene") -> Tensor: ...
 
@@ -208,7 +208,7 @@ def role_of(part: object) -> str:
 
 
 def input_gradients_of(regularizer: object) -> tuple[Side, ...]:
-    return tuple(getattr(regularizer, "slopes", None) or getattr(regularizer, "input_gradients", ()))
+    return tuple(getattr(regularizer, "input_gradients", ()))
 
 
 def _second_parameter(forward: Any) -> Parameter:

@@ -126,14 +126,14 @@ class Saboteur(nn.Module):
             return nothing
         if not self.active:
             if self.deed == "infinity":
-                scene.score(scene.reals)  # Under fsdp, all ranks must call D alike.
+                scene.logits_of(scene.reals)  # Under fsdp, all ranks must call D alike.
             return nothing
         if self.once:
             if Path(self.once).exists():
                 return nothing
             Path(self.once).touch()
         if self.deed == "infinity":
-            scene.score(scene.reals * torch.inf)  # Spoils batch norm's statistics too.
+            scene.logits_of(scene.reals * torch.inf)  # Spoils batch norm's statistics too.
             return scene.logits("real").sum() * torch.inf
         if self.deed == "drift":
             next(scene._discriminator.parameters()).data += 1e-6

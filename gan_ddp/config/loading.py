@@ -11,7 +11,7 @@ from deepmerge import STRATEGY_END, Merger
 from pydantic import BaseModel, ValidationError
 
 from gan_ddp.config.interpolation import resolved
-from gan_ddp.config.migrations import migrate_config
+from gan_ddp.config.migrations import migrate_file
 from gan_ddp.config.reading import read_file, read_override
 from gan_ddp.config.recipes import (
     DEFAULT_RECIPE,
@@ -37,7 +37,7 @@ def load_config(recipe_or_file: str | Path | None = None, overrides: Iterable[st
     """
     path = _locate(str(recipe_or_file or DEFAULT_RECIPE))
     is_recipe = path.resolve() == (RECIPES / f"{path.stem}.yaml").resolve()
-    file = None if is_recipe else migrate_config(read_file(path))
+    file = None if is_recipe else migrate_file(read_file(path))
     changes = [read_override(text) for text in ([overrides] if isinstance(overrides, str) else overrides)]
     recipe = path.stem if is_recipe and recipe_or_file else None
     return Request(recipe, file, changes, _default_run_dir(path.stem, changes)).resolve()

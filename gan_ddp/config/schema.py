@@ -102,6 +102,7 @@ class RunConfig(Section):
     init_from: str | None = None
     freeze_d_layers: Count = 0
     trust_code: bool = False
+    changed_data: Literal["refuse", "continue"] = "refuse"
     recorded_recipe: str | None = None
 
 
@@ -116,7 +117,6 @@ class DataConfig(Section):
     cache_dir: str | None = None
     args: dict[str, Any] = {}
     value_range: ValueRange | None = None  # None: found from the images.
-    reading: Literal[1, 2] | None = None  # 1: as version 0.1.0 read it.
     # For tasks from images to images.
     inputs: Annotated[str, Field(min_length=1)] | None = None
     side_by_side: Literal["input_left", "input_right"] | None = None

@@ -64,7 +64,7 @@ def _deep_grey_to_bytes(image: Image.Image) -> Image.Image:
 
 
 def _black_and_white(image: Image.Image, samples: np.ndarray) -> tuple[float, float]:
-    """For an image that has met no `Scale`: each one under `data.reading=1`, and a user's own."""
+    """For a user's own image that has met no `Scale`."""
     if image.mode.startswith("I;16"):
         return 0, 2 ** getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE, (16,))[0] - 1
     if image.format == "PPM" and image.mode == "I":

@@ -20,7 +20,6 @@ from gan_ddp.data.limits import UnusableImage, memory_for
 from gan_ddp.data.origins import locate
 from gan_ddp.data.pairs import open_pairs
 from gan_ddp.data.ranks import open_on_all_ranks
-from gan_ddp.data.source import Reading
 from gan_ddp.data.training_set import TrainingSet
 from gan_ddp.data.user_data import UserData, is_user_data
 from gan_ddp.distributed.group import Group
@@ -123,4 +122,4 @@ def open_source(config: DataConfig, dataset: Any = None, pairs: bool = False) ->
         if stored == ImageFormat(config.resolution, config.channels or stored.channels, stored.fit):
             return images
     root = cache_folder(config)
-    return open_cached(locate(config.source, config.args, root, Reading.of(config)), config, root)
+    return open_cached(locate(config, root), config, root)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gan_ddp.config.registry import check_arguments
+from gan_ddp.config.schema import DataConfig, ValueRange
 from gan_ddp.data.cache.prepared import MANIFEST, PreparedImages, PreparedSource
 from gan_ddp.data.depth.scale import Scale
 from gan_ddp.data.formats.arrays import open_npy, open_npz
@@ -22,7 +23,8 @@ from gan_ddp.data.formats.parquet import ParquetImages
 from gan_ddp.data.formats.torchvision_sets import TorchvisionImages
 from gan_ddp.data.labels.files import is_label_file
 from gan_ddp.data.limits import memory_for
-from gan_ddp.data.source import CURRENT, Reading, Source
+from gan_ddp.data.source import Source
+from gan_ddp.data.splits import ALL
 from gan_ddp.errors import UserError, suggest
 
 _BUILTIN = {"builtin:fashion": Path(__file__).parent / "assets" / "fashion.npz"}
@@ -34,23 +36,25 @@ class Origin:
 
     name: str
     state: str  # Changes whenever the source's files do.
-    reader: Callable[..., Source]
+    reader: Callable[[], Source]
     folder: Path | None = None  # The user's folder, which nothing may be written into.
-    reading: Reading = CURRENT
+    value_range: ValueRange | None = None
+    all_splits: bool = False  # The caller sorts folders into splits itself.
 
     def open(self) -> Source:
         with memory_for(self.name):
-            source = self.reader(reading=self.reading)
-        if not self.reading.is_first and not isinstance(source, PreparedSource):
-            source.scale = Scale(self.reading.value_range)
+            source = self.reader()
+        if not isinstance(source, PreparedSource):
+            source.scale = Scale(self.value_range)
         return source
 
 
-def locate(source: str, args: Mapping[str, Any], cache: Path, reading: Reading = CURRENT) -> Origin:
-    return replace(_locate(source, args, cache, reading), reading=reading)
+def locate(config: DataConfig, cache: Path, all_splits: bool = False) -> Origin:
+    origin = _locate(config.source, config.args, cache, all_splits)
+    return replace(origin, value_range=config.value_range, all_splits=all_splits)
 
 
-def _locate(source: str, args: Mapping[str, Any], cache: Path, reading: Reading) -> Origin:
+def _locate(source: str, args: Mapping[str, Any], cache: Path, all_splits: bool) -> Origin:
     if source.startswith("builtin:"):
         if source not in _BUILTIN:
             raise UserError(f"Unknown data.source '{source}'. {suggest(source, _BUILTIN)}")
@@ -61,22 +65,27 @@ def _locate(source: str, args: Mapping[str, Any], cache: Path, reading: Reading)
     path = expand_home(source)
     try:
         if path.is_dir():
-            return _locate_folder(path.resolve(), args, reading)
+            return _locate_folder(path.resolve(), args, all_splits)
         if path.is_file():
-            return _locate_file(path.parent.resolve() / path.name, args)  # A link's target may have no suffix.
+            return _locate_file(
+                path.parent.resolve() / path.name, args, all_splits
+            )  # A link's target may have no suffix.
     except OSError as error:
         raise UserError(f"Cannot read data.source '{source}': {error.strerror}. Make it readable.") from error
     raise UserError(f"data.source '{source}' does not exist. {_advice_for_missing(path)}")
 
 
-def _arguments(reader: Callable[..., Source], args: Mapping[str, Any]) -> dict[str, Any]:
-    """A reader's parameters between the first and `reading` are the `data.args` that it takes."""
+def _arguments(reader: Callable[..., Source], args: Mapping[str, Any], all_splits: bool) -> dict[str, Any]:
+    """A reader's parameters after the first are the `data.args` that it takes."""
     first = next(iter(inspect.signature(reader).parameters))
-    return check_arguments(reader, args, "data.args", supplied=[first, "reading"])
+    arguments = check_arguments(reader, args, "data.args", supplied=[first])
+    return arguments | {"split": arguments.get("split") or ALL} if all_splits and reader is ImageFiles else arguments
 
 
-def _bind(reader: Callable[..., Source], what: object, args: Mapping[str, Any]) -> Callable[..., Source]:
-    return partial(reader, what, **_arguments(reader, args))
+def _bind(
+    reader: Callable[..., Source], what: object, args: Mapping[str, Any], all_splits: bool = False
+) -> Callable[[], Source]:
+    return partial(reader, what, **_arguments(reader, args, all_splits))
 
 
 def _locate_torchvision(source: str, args: Mapping[str, Any], cache: Path) -> Origin:
@@ -87,21 +96,21 @@ def _locate_torchvision(source: str, args: Mapping[str, Any], cache: Path) -> Or
     return Origin(source, "published", reader)
 
 
-def _locate_folder(path: Path, args: Mapping[str, Any], reading: Reading) -> Origin:
+def _locate_folder(path: Path, args: Mapping[str, Any], all_splits: bool) -> Origin:
     if (path / MANIFEST).is_file():
         return Origin(str(path), file_state(path / MANIFEST), _bind(PreparedSource, PreparedImages(path), args), path)
-    bulk = Bulk(Folder(path), reading)
+    bulk = Bulk(Folder(path))
 
-    def open_bulk(reading: Reading) -> Source:
+    def open_bulk() -> Source:
         reader, files, notes = bulk.choose()
-        source = _bind(reader, files, args)(reading=reading)
+        source = _bind(reader, files, args, all_splits)()
         source.notes = [*source.notes, *notes]
         return source
 
     return Origin(str(path), bulk.state(), open_bulk, path)
 
 
-def _locate_file(path: Path, args: Mapping[str, Any]) -> Origin:
+def _locate_file(path: Path, args: Mapping[str, Any], all_splits: bool) -> Origin:
     suffix = path.suffix.lower()
     if suffix in (".npy", ".npz"):
         reader = _bind(open_npy if suffix == ".npy" else open_npz, path, args)
@@ -110,11 +119,9 @@ def _locate_file(path: Path, args: Mapping[str, Any]) -> Origin:
     elif is_image(path.name) or is_idx(path.name) or is_label_file(path.name) or path.name == MANIFEST:
         raise UserError(f"data.source is the single file '{path.name}'. Set it to the folder, '{path.parent}'.")
     elif suffix == ".zip" or is_tar(path) or zipfile.is_zipfile(path):
-        arguments = _arguments(ImageFiles, args)
+        arguments = _arguments(ImageFiles, args, all_splits)
         # Listing a compressed tar reads all of it, so that waits until the cache has missed.
-        return Origin(
-            str(path), file_state(path), lambda reading: ImageFiles(Archive(path), **arguments, reading=reading)
-        )
+        return Origin(str(path), file_state(path), lambda: ImageFiles(Archive(path), **arguments))
     else:
         raise UserError(
             f"data.source '{path}' is not a kind of file that holds images. "

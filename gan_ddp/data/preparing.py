@@ -14,7 +14,6 @@ from gan_ddp.data.decoding import ImageFormat
 from gan_ddp.data.depth.scale import stated
 from gan_ddp.data.loading import open_source
 from gan_ddp.data.origins import locate
-from gan_ddp.data.source import Reading
 from gan_ddp.data.user_data import is_user_data
 from gan_ddp.errors import UserError
 from gan_ddp.replacing import Replacer, draft_beside
@@ -30,7 +29,7 @@ def prepare(config: DataConfig, out: Path | None = None) -> PreparedImages:
 
 
 def _write_folder(config: DataConfig, out: Path) -> PreparedImages:
-    origin = locate(config.source, config.args, cache_folder(config), Reading.of(config))
+    origin = locate(config, cache_folder(config))
     if origin.folder is not None and out.is_relative_to(origin.folder):
         raise UserError(f"--out '{out}' lies inside the data folder. Choose a folder outside it.")
     try:

@@ -6,31 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gan_ddp.config.schema import DataConfig, ValueRange
 from gan_ddp.data.decoding import RawImage
 from gan_ddp.data.depth.scale import Ranges, Scale
-from gan_ddp.errors import UserError
 
 NO_LABEL = -1
 _MOST_NUMBERED_CLASSES = 1000
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What a source's reader must know beside its own `data.args`."""
-
-    is_first: bool = False  # `data.reading=1`: faults and all, for the runs that began so.
-    all_splits: bool = False  # The caller sorts folders into splits itself.
-    value_range: ValueRange | None = None
-
-    @classmethod
-    def of(cls, config: DataConfig, all_splits: bool = False) -> "Reading":
-        if config.reading == 1 and config.value_range is not None:
-            raise UserError("data.value_range is set, but data.reading=1 has no such scale. Set data.reading=2.")
-        return cls(config.reading == 1, all_splits, config.value_range)
-
-
-CURRENT = Reading()
 
 
 @dataclass(frozen=True)

@@ -65,12 +65,11 @@ class UserData(TrainingSet):
             if not pairs and _split_pair(item) is not None:
                 console.warn(f"'{self.name}' yields pairs, and this task uses one of each. task.name chooses another.")
             self._scales: list[ItemScale] = []
-            if config.reading != 1:
-                self._scales = [
-                    self._find_scale(item, 0, config.value_range),
-                    self._find_scale(item, 2, config.input_value_range),
-                ]
-                self.value_ranges, self.input_value_ranges = (scale.ranges for scale in self._scales)
+            self._scales = [
+                self._find_scale(item, 0, config.value_range),
+                self._find_scale(item, 2, config.input_value_range),
+            ]
+            self.value_ranges, self.input_value_ranges = (scale.ranges for scale in self._scales)
             first, label, given = self._split(item)
             self._convert = _Converter(first, config, self.name)
             self.item_shape, self.is_images = self._convert.shape, self._convert.format is not None

@@ -206,7 +206,8 @@ def _first_file_size(folder: Path) -> tuple[int, int] | None:
 def _first_size(source: str, args: dict[str, Any]) -> tuple[int, int] | None:
     """The height and width in an array, archive, table or prepared folder."""
     if not is_user_data(source):
-        images = locate(source, args, cache_folder(data_config(source=source))).open()
+        config = data_config(source=source, args=args)
+        images = locate(config, cache_folder(config)).open()
         with suppress(UnusableImage):
             return as_image(images.in_bytes(images.read(0))).size[::-1] if len(images) else None
     return None

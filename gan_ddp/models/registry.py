@@ -33,7 +33,6 @@ MODELS: Registry[tuple[nn.Module, nn.Module]] = Registry(
         "sngan": sngan.build,
         "biggan": biggan.build,
         "stylegan2": stylegan2.build,
-        "stylegan2_ada": stylegan2.build,  # The recipe's name, for the same nets.
         "stylegan3_t": stylegan3.build_t,
         "stylegan3_r": stylegan3.build_r,
         "r3gan": r3gan.build,

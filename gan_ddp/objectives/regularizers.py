@@ -46,7 +46,6 @@ class DebiasedMean(RunningMean):
     def __init__(self, decay: float) -> None:
         super().__init__(decay)
         self.register_buffer("mass", torch.zeros(()))
-        self.register_load_state_dict_pre_hook(_allow_missing_mass)
 
     def advance(self, group: Group, step: int, burn_in: float) -> dict[str, Tensor]:
         total, count = group.sum_(self.pending)
@@ -54,11 +53,6 @@ class DebiasedMean(RunningMean):
         self.value.copy_(torch.where(count > 0, self.value.lerp(total / count, 1 / self.mass), self.value))
         self.pending.zero_()
         return {}
-
-
-def _allow_missing_mass(mean: DebiasedMean, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Version 0.1.0 stored none."""
-    state.setdefault(f"{prefix}mass", mean.mass)
 
 
 def _squared_norms(gradient: Tensor) -> Tensor:

@@ -222,8 +222,6 @@ class Scene:
             self._gradients.update(zip(sides, gradients, strict=True))
         return self._gradients[side]
 
-    slope, score = input_gradient, logits_of  # Their released names.
-
     def generate_with_styles(self, latents: Tensor, every: int = 1) -> tuple[Tensor, Tensor]:
         """Images, and the styles that made them, for every n-th latent. Without styles, the latents stand in."""
         latents, labels = latents[::every], None if self.batch.labels is None else self.batch.labels[::every]

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.tensorboard import summary
 
 from gan_ddp.config.stored import flatten
-from gan_ddp.runs.event_files import cut_after, read_events
+from gan_ddp.runs.event_files import cut_after
 from gan_ddp.runs.folder import append, unused
 
 # TensorBoard opens on the first two groups of tags, and HParams on the first five scalars. Capitals sort first, so
@@ -44,15 +44,11 @@ class Dashboard:
     def __init__(self, folder: Path, done: int, config_text: str) -> None:
         folder.mkdir(exist_ok=True)
         self._tags = cut_after(folder, done)
-        earlier = read_events(folder)
-        missing = {_headline(tag) for tag in self._tags} - self._tags - {None}
         _write_hyperparameters(folder, yaml.safe_load(config_text))
         self._path = unused(folder / f"events.out.tfevents.{int(time.time()):010d}.{os.getpid()}")
         self._layout: dict[str, Any] = {}
         # A TensorBoard that is already running with the slow loader drops the lost steps when it meets this.
         self._write([Event(session_log={"status": "START"}, step=done + 1, wall_time=time.time())])
-        if missing:  # The run was begun by a version that wrote no headlines.
-            self._write(each for event in earlier for each in _headlines(event) if each.summary.value[0].tag in missing)
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
         self._tags.update(scalars)

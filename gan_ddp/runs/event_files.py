@@ -13,7 +13,7 @@ _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
 def cut_after(folder: Path, step: int) -> set[str]:
     """Cut each file at its first event past `step`, and return the tags that are left."""
     tags: set[str] = set()
-    for path in _files(folder):
+    for path in sorted(folder.glob("events.out.tfevents.*")):
         kept = 0
         for event, end in _records(path):
             if event.step > step:
@@ -22,15 +22,6 @@ def cut_after(folder: Path, step: int) -> set[str]:
             tags.update(value.tag for value in event.summary.value)
         os.truncate(path, kept)
     return tags
-
-
-def read_events(folder: Path) -> Iterator[Event]:
-    """The files are listed at once, so one that is begun later is not read."""
-    return (event for path in _files(folder) for event, _ in _records(path))
-
-
-def _files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("events.out.tfevents.*"))
 
 
 def _records(path: Path) -> Iterator[tuple[Event, int]]:

@@ -1,5 +1,6 @@
 """Which changes to the configuration a run can take when it resumes."""
 
+import reprlib
 import shlex
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -23,10 +24,10 @@ _FIXED = (
     *(f"optim.*.{key}" for key in ("name", "amsgrad", "centered", "momentum")),
 )
 # These matter only if they change the images, which the fingerprint tells.
-_READING = ("data.source", "data.inputs", "data.args.*", "data.reading", "data.*value_range*")
+_READING = ("data.source", "data.inputs", "data.args.*", "data.*value_range*")
 # These say how one launch uses its machine, so the next does not inherit them.
 _OF_A_LAUNCH = {
-    "run": ("dir", "trust_code"),
+    "run": ("dir", "trust_code", "changed_data"),
     "data": ("cache_dir",),
     "train": ("max_minutes", "device", "threads", "replay", "compile", "recompute", "profile", "timeout_seconds"),
 }
@@ -47,7 +48,8 @@ def list_changes(stored: dict[str, Any], config: Config) -> dict[str, str]:
     return {
         key: f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
         for key in sorted(before.keys() | now.keys())
-        if before.get(key) not in (now.get(key), in_full.get(key)) and key != "run.recorded_recipe"
+        if before.get(key) not in (now.get(key), in_full.get(key))
+        and key not in ("run.recorded_recipe", "run.changed_data")
     }
 
 
@@ -64,15 +66,32 @@ def check_changes(
         if bool(was) != bool(is_now):
             spoiling.append(f"the {part} was {f'passed to gan_ddp.train as a {was}' if was else 'configured'}")
     same_preparation = not changes.keys() & {"data.resolution", "data.channels", "data.fit"}
-    if same_preparation and checkpoint["data"]["fingerprint"] != header["data"]["fingerprint"]:
+    then, offer = checkpoint["data"], ""
+    if same_preparation and then["fingerprint"] != data.fingerprint:
         keys = [change for key, change in changes.items() if any(fnmatchcase(key, each) for each in _READING)]
         what = ", ".join(keys) or f"data.source: the contents of {now['data.source']} have changed"
-        files = changed_files(folder, checkpoint["data"]["fingerprint"], data)
-        spoiling.append(f"{what} ({'; '.join(files)})" if files else what)
+        files = changed_files(folder, then["fingerprint"], data)
+        change, misfit = f"{what} ({'; '.join(files)})" if files else what, _misfit(then, header["data"], config)
+        if misfit or config.run.changed_data == "refuse":
+            offer = "" if misfit or spoiling else " run.changed_data=continue goes on with the new data."
+            spoiling += [change, *misfit]
+        changes["data"] = change
     if spoiling:
         weights = f"run.init_from={shlex.quote(str(folder))}"
         raise UserError(
             f"{folder} holds a run that cannot go on with these changes: {'; '.join(spoiling)}. Undo them, or choose "
-            f"another run.dir to start a new run; {weights} starts it from this one's weights."
+            f"another run.dir to start a new run; {weights} starts it from this one's weights.{offer}"
         )
     return changes
+
+
+def _misfit(then: dict[str, Any], now: dict[str, Any], config: Config) -> list[str]:
+    """What the nets have learnt to rely on, and the new data lacks."""
+    subjects = {"item_shape": "shape", "input_shape": "inputs' shape"}
+    subjects |= {"value_ranges": "scale (data.value_range)", "input_value_ranges": "scale (data.input_value_range)"}
+    subjects |= {"class_names": "classes"} if config.data.conditional else {}
+    return [
+        f"the data's {subject}: {reprlib.repr(then[key])} -> {reprlib.repr(now[key])}"
+        for key, subject in subjects.items()
+        if key in then and then[key] != now[key]
+    ]

@@ -44,9 +44,6 @@ class StrategySetup:
     identity: str = ""  # Equal in processes that may train together.
 
 
-Plan = StrategySetup  # Its released name.
-
-
 class Strategy(ABC):
     """Owns the whole update: backward, synchronisation and the optimizer's step."""
 

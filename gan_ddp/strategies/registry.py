@@ -1,6 +1,6 @@
 """Strategies by name. Their functions' parameters are the keys beside `strategy.name`.
 
-FSDP, Redis and RPC are imported only when chosen. `shared_memory` is a released key that has no effect.
+FSDP, Redis and RPC are imported only when chosen.
 """
 
 from typing import Literal
@@ -20,15 +20,12 @@ def _ddp(
     world: Group,
     bucket_megabytes: Positive = 8,
     compress_gradients: bool = False,
-    shared_memory: bool = True,
     adascale: bool = False,
 ) -> Strategy:
     return (AdaScaleStrategy if adascale else DDPStrategy)(world, bucket_megabytes, compress_gradients)
 
 
-def _zero(
-    world: Group, bucket_megabytes: Positive = 8, compress_gradients: bool = False, shared_memory: bool = True
-) -> Strategy:
+def _zero(world: Group, bucket_megabytes: Positive = 8, compress_gradients: bool = False) -> Strategy:
     return ZeroStrategy(world, bucket_megabytes, compress_gradients)
 
 

@@ -79,7 +79,6 @@ class Components:
     originals: dict[Role, nn.Module] = field(default_factory=dict)  # A caller's nets, where `nets` are copies.
 
 
-Parts = Components  # Its released name.
 NOTHING_SUPPLIED = Supplied()
 
 

@@ -55,9 +55,6 @@ class Shard:
         )
 
 
-Share = Shard  # Its released name.
-
-
 @dataclass
 class Feed:
     """As a callback, it fetches the next step's batches early: ranks can agree to stop between steps, not in one."""

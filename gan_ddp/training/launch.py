@@ -219,7 +219,7 @@ class Launch:
     def _open_journal(self, done: int, data: TrainingSet) -> Journal:
         journal = Journal(self.folder.path, done, to_yaml(self._config))
         self.folder.write_config(to_yaml(self._config))
-        record_files(self.folder.path, data, is_new=done == 0)
+        record_files(self.folder.path, data, is_new=done == 0 or self._config.run.changed_data == "continue")
         return journal
 
 

@@ -10,13 +10,13 @@ from typing import Any
 from gan_ddp import console
 from gan_ddp.config.interpolation import escaped
 from gan_ddp.config.loading import Precedent, Request
-from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes
+from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes, read_recipe
 from gan_ddp.config.registry import import_paths, is_import_path
 from gan_ddp.config.schema import Config, ModelConfig
 from gan_ddp.config.stored import flatten, put_references, to_plain
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, listing
-from gan_ddp.models.registry import IMPLIED, MODELS
+from gan_ddp.models.registry import IMPLIED
 from gan_ddp.runs.checkpoint_file import read_checkpoint, read_newest
 from gan_ddp.runs.resuming import without_launch_keys
 from gan_ddp.stored.description import Description, require_trust
@@ -75,12 +75,12 @@ def _stored_config(folder: Path) -> dict[str, Any] | None:
 def _is_of_another_recipe(stored: dict[str, Any], named: str | None, config: Config) -> bool:
     if recorded := stored["run"].get("recorded_recipe"):
         return named not in (None, recorded)
-    return named not in (None, DEFAULT_RECIPE) and not _same_nets(stored["model"]["name"], config.model.name)
+    return named not in (None, DEFAULT_RECIPE) and stored["model"]["name"] != config.model.name
 
 
 def _say_what_is_kept(asked: dict[str, Any], resumed: dict[str, Any]) -> None:
     """An override that is left out, or a recipe that has changed, would otherwise go unnoticed."""
-    settled = ("data.channels", "data.reading", "run.", *(f"model.args.{name}" for name in IMPLIED))
+    settled = ("data.channels", "run.", *(f"model.args.{name}" for name in IMPLIED))
     kept = [
         f"{key}={value}"
         for key, value in resumed.items()
@@ -124,9 +124,8 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
     is_dcgan = name == ModelConfig().name  # Which a file implies, and which the default recipe had in version 0.1.0.
     names_others = request.recipe is not None and not (is_dcgan and request.recipe == DEFAULT_RECIPE)
     if chosen := names_others or request.sets("model.name") or (is_dcgan and request.file is not None):
-        if not _same_nets(name, config.model.name):
+        if name != config.model.name:
             return Precedent()
-        name = config.model.name
     else:
         require_trust(name, config.run.trust_code)
 
@@ -148,8 +147,5 @@ def _recipe_for(model: Description) -> str | None:
         return model.recipe
     if model.name == "dcgan":  # Version 0.1.0 fine-tuned these with no recipe named.
         return DEFAULT_RECIPE
-    return next((recipe for recipe in list_recipes() if _same_nets(recipe, model.name)), None)
-
-
-def _same_nets(first: str, second: str) -> bool:
-    return first == second or ({first, second} <= set(MODELS.names()) and MODELS.find(first) is MODELS.find(second))
+    named = (recipe for recipe in list_recipes() if read_recipe(recipe)["model"]["name"] == model.name)
+    return model.name if model.name in list_recipes() else next(named, None)

@@ -164,7 +164,7 @@ def test_the_scale_can_be_set_and_follows_the_images_everywhere(tmp_path, capsys
     found, chosen = load_dataset(folder, 16), load_dataset(folder, 16, value_range=[0, 1000])
     assert_shows([chosen[0][0], chosen[1][0]], [RAMP, np.minimum(RAMP * 4.095, 1)])
     assert "are clipped" in capsys.readouterr().err
-    assert len({found.fingerprint, chosen.fingerprint, load_dataset(folder, 16, reading=1).fingerprint}) == 3
+    assert found.fingerprint != chosen.fingerprint
     assert torch.equal(read_image(folder / "0.tif", 16, 3, value_range=found.value_ranges), found[0][0])
     uncached = pickle.loads(pickle.dumps(load_dataset(folder, 16, cache=False)))
     packed = load_dataset(shutil.make_archive(str(folder), "gztar", folder), 16)
@@ -198,7 +198,6 @@ def test_an_own_data_set_has_one_scale_too():
     images = [Image.fromarray(np.uint16(RAMP * top)) for top in (1023, 4095)]
     data = open_data(data_config(resolution=16), Group(), images)
     assert_shows(data.fetch([0, 1])[0], [RAMP / 4, RAMP])
-    assert open_data(data_config(resolution=16, reading=1), Group(), images).fetch([1])[0].max() == 16
     pairs = open_pairs(data_config(resolution=16, held_out=0.0, input_value_range=[0, 2046]), Group(), [images] * 2)
     assert_shows(pairs[0], [RAMP / 2, RAMP])
     floats = open_data(data_config(value_range=[0, 1]), Group(), [torch.tensor([0, 0.25, 1])])

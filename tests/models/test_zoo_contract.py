@@ -18,14 +18,14 @@ def size(net):
 
 
 def test_the_zoo_lists_every_model():
-    assert {*NAMES, "stylegan2_ada"} <= set(list_models())
+    assert set(NAMES) <= set(list_models())
 
 
 @pytest.mark.parametrize(
     ("name", "num_classes", "reference", "tolerance"),
     [
         ("sngan", 0, (4_276_739, 1_053_825), 0),
-        ("stylegan2_ada", 0, (19.95e6, 20.72e6), 5000),
+        ("stylegan2", 0, (19.95e6, 20.72e6), 5000),
         ("r3gan", 10, (20_781_952, 21_280_512), 0),
     ],
 )

@@ -11,7 +11,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,6 @@ from PIL import Image
 import gan_ddp
 from gan_ddp.cli.main import main
 from gan_ddp.distributed.group import Group
-from gan_ddp.moved import NEW_HOMES
 from gan_ddp.stored.loading import read_model
 from gan_ddp.training.settling import settle
 
@@ -98,20 +96,3 @@ def test_its_examples_run_unchanged(release):
         "gan_ddp", "train", *shlex.split(usage.replace("\\\n", "")), "model.args.width=2", "eval.every=0", "run.dir=own"
     )
     assert json.loads((release / "own" / "metrics.jsonl").read_text())["penalty/drift"] > 0
-
-
-def test_its_module_names_still_import():
-    for old, new in NEW_HOMES.items():
-        assert import_module(f"gan_ddp.{old}") is import_module(f"gan_ddp.{new}")
-
-
-def test_its_spellings_in_a_regulariser_still_work():
-    class Steepness(torch.nn.Module):
-        slopes = ("real",)
-
-        def forward(self, scene):
-            return scene.slope("real").square().sum()
-
-    D = torch.nn.Linear(3, 1)
-    operation = gan_ddp.DiscriminatorOperation(torch.nn.Identity(), D, None, {"it": Steepness()})
-    torch.testing.assert_close(operation(gan_ddp.Batch(*torch.ones(2, 1, 3))).loss, D.weight.square().sum())

@@ -24,8 +24,8 @@ def _sources(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def as_read(source, args, reading):
-    data = gan_ddp.load_dataset(source, 16, args=args, reading=reading)
+def as_read(source, args):
+    data = gan_ddp.load_dataset(source, 16, args=args)
     images, labels = data.fetch(range(len(data)))
     pixels = hashlib.sha256(images.contiguous().numpy().tobytes()).hexdigest()[:16]
     return {
@@ -36,24 +36,25 @@ def as_read(source, args, reading):
     }
 
 
-def test_its_reading_is_kept_and_its_cache_hides_no_mend():
+def test_a_source_keeps_its_fingerprint_unless_it_reads_differently():
     for source, then in json.loads(Path("as-read.json").read_text()).items():
         args = then.pop("args")
-        assert as_read(source, args, 1) == then, source
         if source == "quote":
             with pytest.raises(gan_ddp.UserError, match="quote"):
-                as_read(source, args, None)
+                as_read(source, args)
         elif source == "plain":
-            assert as_read(source, args, None) == then
+            assert as_read(source, args) == then
         else:
-            assert as_read(source, args, None)["fingerprint"] != then["fingerprint"], source
+            assert as_read(source, args)["fingerprint"] != then["fingerprint"], source
 
 
-def test_its_run_goes_on_with_the_merged_splits_by_the_same_command():
-    for steps in (3, 5):
-        gan_ddp.train(gan_ddp.load_config("dcgan", [*COMMAND, f"train.steps={steps}"]))
+def test_its_run_on_merged_splits_has_changed_data_and_goes_on_as_it_did_when_they_are_merged_again():
+    shutil.copytree("run", "copy")
+    with pytest.raises(gan_ddp.UserError, match=r"run\.changed_data=continue"):
+        gan_ddp.train(gan_ddp.load_config("dcgan", [*COMMAND, "train.steps=5"]))
+    gan_ddp.train(gan_ddp.load_config("dcgan", [*COMMAND, "train.steps=5", "run={dir: copy, changed_data: continue}"]))
+    assert latest(Path("copy"))["strategy"]["optimizers"]["generator"]["project.weight"]["step"] == 5
+
+    gan_ddp.train(gan_ddp.load_config("dcgan", [*COMMAND, "train.steps=5", "data.args.split=all"]))
     expected = torch.load("weights-at-step-5.pt")
-    assert_same_weights(latest(Path("run")), expected, 1e-5, nets=expected)
-    assert gan_ddp.load_config("run/config.yaml").data.reading == 1
-    with pytest.raises(gan_ddp.UserError, match=r"data\.reading: 1 -> 2.*test/dog/a\.png"):
-        gan_ddp.train(gan_ddp.load_config("dcgan", [*COMMAND, "data.reading=2"]))
+    assert_same_weights(latest(Path("run")), expected, 1e-5, nets=["generator"])

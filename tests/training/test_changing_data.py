@@ -120,3 +120,17 @@ def test_a_changed_input_is_named(tmp_path, photos):
     photo(tmp_path / "inputs/a/4.png", 6)
     with pytest.raises(gan_ddp.UserError, match=r"1 changed: a/4\.png \(input\)"):
         train(tmp_path / "run", *options, recipe="pix2pix")
+
+
+def test_a_run_goes_on_with_its_optimizers_after_photos_were_added_but_not_classes(tmp_path, photos):
+    run, options = tmp_path / "run", [*PHOTOS, f"data.source={photos}", "data.conditional=true"]
+    train(run, *options, "train.steps=2")
+    for number, steps in [(12, 4), (13, 6)]:  # The consent is for one launch.
+        photo(photos / f"a/{number}.png", number)
+        with pytest.raises(gan_ddp.UserError, match=rf"1 added: a/{number}\.png.*run\.changed_data=continue"):
+            train(run, *options)
+        train(run, *options, f"train.steps={steps}", "run.changed_data=continue")
+    assert latest(run)["strategy"]["optimizers"]["generator"]["layers.0.weight"]["step"] == 6
+    photo(photos / "c/0.png", 0)
+    with pytest.raises(gan_ddp.UserError, match=r"classes: \['a', 'b'\] -> \['a', 'b', 'c'\].*weights\.$"):
+        train(run, *options, "run.changed_data=continue")

@@ -73,7 +73,6 @@ def test_any_split_of_the_batch_matches_a_plain_loop(tmp_path, name, d_steps, re
         splits += [
             (1, ["train.micro_batch_size=5"]),
             (3, ["train.micro_batch_size=3"]),
-            (2, ["strategy.shared_memory=false"]),
         ]
     for index, (ranks, extra) in enumerate(splits):
         assert_same_weights(train(tmp_path / str(index), *recipe, *extra, ranks=ranks, base=EXACT), expected, 1e-8)

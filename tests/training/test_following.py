@@ -49,7 +49,7 @@ def test_the_user_beats_the_model(source, tmp_path):
 
 def test_a_named_recipe_or_model_stays(source):
     assert settled(source, recipe="sngan") == gan_ddp.load_config("sngan", [f"run.init_from={source}"])
-    config = settled(source, "model.name=stylegan2_ada", recipe="sngan")
+    config = settled(source, "model.name=stylegan2", recipe="sngan")
     assert (config.loss.name, config.model.args["latent_dim"], config.data.resolution) == ("hinge", 6, 16)
     assert settled(source, "model.name=stylegan2").optim == gan_ddp.load_config(None, ["model.name=stylegan2"]).optim
 

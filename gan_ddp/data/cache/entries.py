@@ -69,9 +69,9 @@ def _would_be_listed(path: Path, folder: Path) -> bool:
 
 def slot_name(origin: Origin, args: Mapping[str, Any], size: Resolution | str, *settings: object) -> str:
     """A slot holds one source at one size. Its entries differ in channels, and in the state of the source's files."""
-    if not origin.reading.is_first:  # The entries of version 0.1.0 keep their names, and serve only its reading.
-        settings = (*settings, origin.reading)
-    key = repr((prepared.VERSION, origin.name, sorted(args.items()), size, *settings))
+    key = repr(
+        (prepared.VERSION, origin.name, sorted(args.items()), size, *settings, origin.value_range, origin.all_splits)
+    )
     title = re.sub(r"[^A-Za-z0-9]+", "-", Path(origin.name).name)[:40].strip("-") or "images"
     pixels = "x".join(map(str, size)) if isinstance(size, tuple) else size
     return f"{title}-{pixels}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"

@@ -157,7 +157,7 @@ class PreparedImages(TrainingSet):
 class PreparedSource(Source):
     """Prepared images as the source of another size or channel count."""
 
-    def __init__(self, images: PreparedImages, reading: object = None) -> None:
+    def __init__(self, images: PreparedImages) -> None:
         self._images = images
         self.channels = images.item_shape[0]
         self.labels = Labels(images.class_names, images.inventory.labels)

@@ -12,11 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gan_ddp.data import colour
 from gan_ddp.data.decoding import RawImage
 from gan_ddp.data.formats.containers import READ_ERRORS
 from gan_ddp.data.limits import UnusableImage, check_count, check_image, check_unpacked, memory_for
-from gan_ddp.data.source import CURRENT, Labels, Reading, Source
+from gan_ddp.data.source import Labels, Source
 from gan_ddp.data.splits import SPLIT_OF, usual_spelling
 from gan_ddp.errors import UserError, suggest
 
@@ -27,12 +26,9 @@ _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 
 
 class ImageArray(Source):
-    def __init__(
-        self, images: np.ndarray, title: str, labels: Labels | None = None, reading: Reading = CURRENT
-    ) -> None:
+    def __init__(self, images: np.ndarray, title: str, labels: Labels | None = None) -> None:
         self._images = _channels_last(images, title)
         check_shape(images.shape, images.itemsize, title)
-        self._range = _value_range(images, title) if reading.is_first else None
         self.channels = 1 if self._images.shape[3] <= 2 else 3
         if self._images.shape[3] in (2, 4):
             self.notes = [
@@ -49,8 +45,7 @@ class ImageArray(Source):
         return len(self._images)
 
     def read(self, index: int) -> RawImage:
-        image = _copy_of(self._images[index])
-        return image if image.dtype == np.uint8 or self._range is None else colour.to_bytes(image, *self._range)
+        return _copy_of(self._images[index])
 
 
 def _copy_of(view: np.ndarray) -> np.ndarray:
@@ -79,19 +74,6 @@ def _channels_last(images: np.ndarray, title: str) -> np.ndarray:
     )
 
 
-def _value_range(images: np.ndarray, title: str) -> tuple[float, float]:
-    """That of `data.reading=1`."""
-    if images.dtype == np.uint8:
-        return 0, 255
-    lowest, highest = float(images.min()), float(images.max())
-    if found := colour.usual_range(lowest, highest, images.dtype.kind in "bf"):
-        return found
-    raise UserError(
-        f"The values in '{title}' run from {lowest:g} to {highest:g}. "
-        "Save finite pixels in 0..1, -1..1, 0..255 or 0..65535."
-    )
-
-
 def check_shape(shape: Sequence[int], item_bytes: int, title: str) -> None:
     check_count(shape[0] if shape else 0, title)
     *bands, height, width = sorted([1, 1, *shape[1:]])
@@ -101,9 +83,9 @@ def check_shape(shape: Sequence[int], item_bytes: int, title: str) -> None:
         raise UserError(f"Cannot use the first image of '{title}': {error}. Save smaller images.") from None
 
 
-def open_npy(path: Path, reading: Reading = CURRENT) -> Source:
+def open_npy(path: Path) -> Source:
     with _reading_arrays(path):
-        return ImageArray(np.lib.format.open_memmap(path, "r"), str(path), None, reading)
+        return ImageArray(np.lib.format.open_memmap(path, "r"), str(path))
 
 
 def open_npz(
@@ -112,7 +94,6 @@ def open_npz(
     label_key: str | None = None,
     labels: bool = True,
     split: str | None = None,
-    reading: Reading = CURRENT,
 ) -> Source:
     with _reading_arrays(path), path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
         keys = arrays.files
@@ -131,15 +112,15 @@ def open_npz(
         images = _map_member(path, arrays, image_key)
         if label_key is None:
             is_usual = image_key == usual_images or not (usual_images or _words(image_key) & SPLIT_OF.keys())
-            label_key = usual_labels if reading.is_first else _partner(keys, image_key, is_usual)
+            label_key = _partner(keys, image_key, is_usual)
         if not labels or label_key is None:
-            source = ImageArray(images, str(path), None, reading)
+            source = ImageArray(images, str(path))
             if labels and usual_labels:
                 note = f"'{usual_labels}' is not taken for the labels of '{image_key}'. data.args.label_key names them."
                 source.notes = [*source.notes, note]
             return source
         names = [str(name) for name in _map_member(path, arrays, "class_names")] if "class_names" in keys else []
-        return ImageArray(images, str(path), _labels(_map_member(path, arrays, label_key), names, path), reading)
+        return ImageArray(images, str(path), _labels(_map_member(path, arrays, label_key), names, path))
 
 
 @contextmanager

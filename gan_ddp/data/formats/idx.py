@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from gan_ddp.data.formats.arrays import ImageArray, check_shape
 from gan_ddp.data.formats.containers import READ_ERRORS
 from gan_ddp.data.limits import check_count, check_unpacked, memory_for
-from gan_ddp.data.source import CURRENT, Labels, Reading, Source
+from gan_ddp.data.source import Labels, Source
 from gan_ddp.errors import UserError, suggest
 
 FASHION_CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle-boot")
@@ -29,7 +29,7 @@ def is_idx(name: str) -> bool:
     return re.search(r"idx[13][-._]ubyte(\.gz)?$", name, re.IGNORECASE) is not None
 
 
-def open_idx(paths: list[Path], split: str | None = None, labels: bool = True, reading: Reading = CURRENT) -> Source:
+def open_idx(paths: list[Path], split: str | None = None, labels: bool = True) -> Source:
     """One split among some IDX files: by default the training split, or the only one."""
     splits: dict[str, list[Path]] = {}
     for path in sorted(paths):
@@ -49,11 +49,10 @@ def open_idx(paths: list[Path], split: str | None = None, labels: bool = True, r
     partners = [path for path in paths if path.name.lower().removesuffix(".gz") == partner]
     partners.sort(key=lambda path: path.parent != images.parent)
     pixels = read_idx(images)
-    if not reading.is_first:
-        partners = [path for path in partners if _home(path) not in map(_home, others)]
-        if images.name.lower().startswith("emnist") and pixels.ndim == 3:
-            pixels = pixels.transpose(0, 2, 1)  # Its files store columns, where all others store rows.
-    source = ImageArray(pixels, str(images), _labels(partners[0]) if labels and partners else None, reading)
+    partners = [path for path in partners if _home(path) not in map(_home, others)]
+    if images.name.lower().startswith("emnist") and pixels.ndim == 3:
+        pixels = pixels.transpose(0, 2, 1)  # Its files store columns, where all others store rows.
+    source = ImageArray(pixels, str(images), _labels(partners[0]) if labels and partners else None)
     if others:
         source.notes = [f"'{images}' is used, and '{others[0]}' is not. To choose, set data.source to a subfolder."]
     return source

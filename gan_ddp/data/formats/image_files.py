@@ -6,7 +6,7 @@ from itertools import takewhile
 from gan_ddp.data.decoding import HEIC_SUFFIXES, IMAGE_SUFFIXES, RawImage, require_heic
 from gan_ddp.data.formats.containers import ARCHIVE_SUFFIXES, Container
 from gan_ddp.data.labels.files import LabelFiles, is_label_file
-from gan_ddp.data.source import CURRENT, Labels, Reading, Source
+from gan_ddp.data.source import Labels, Source
 from gan_ddp.data.splits import ALL, SPLIT_OF, choose_split, split_in, splits_by_path, usual_spelling
 from gan_ddp.errors import UserError
 
@@ -29,14 +29,11 @@ class ImageFiles(Source):
         labels: bool = True,
         split: str | None = None,
         encoding: str | None = None,
-        reading: Reading = CURRENT,
     ) -> None:
         self._container = container
         images = sorted(filter(is_image, container.names))
         if not images:
             raise UserError(f"Found no images in '{container.path}'. {_advice(container)}")
-        if split is None and (reading.is_first or reading.all_splits):
-            split = ALL
 
         def of_split(splits: Sequence[str | None]) -> tuple[list[str], list[str]]:
             places, notes = choose_split(splits, split, container.path)
@@ -44,7 +41,7 @@ class ImageFiles(Source):
 
         by_path = splits_by_path(images)
         self._names, notes = of_split(by_path) if any(by_path) else (images, [])
-        files = LabelFiles(container, images, self._names if labels else [], label_column, encoding, reading)
+        files = LabelFiles(container, images, self._names if labels else [], label_column, encoding)
         if not any(by_path):
             self._names, notes = of_split(files.splits() or _only_split(images, split))
         if any(name.lower().endswith(HEIC_SUFFIXES) for name in self._names):
@@ -53,22 +50,22 @@ class ImageFiles(Source):
             index_of = {name: index for index, name in enumerate(self._names)}
             self.stream_order = [index_of[name] for name in container.names if name in index_of]
         if labels:
-            self.labels, more = self._find_labels(files, split == ALL and any(by_path), reading)
+            self.labels, more = self._find_labels(files, split == ALL and any(by_path))
             notes += more
         if split is None and not any(by_path):
             notes += _held_out_without_train(self._names)
         self.statements = [] if encoding else files.guesses()
         self.notes = notes + passed_over(list(filter(may_hold_images, container.names)))
 
-    def _find_labels(self, files: LabelFiles, is_merged: bool, reading: Reading) -> tuple[Labels, list[str]]:
+    def _find_labels(self, files: LabelFiles, is_merged: bool) -> tuple[Labels, list[str]]:
         if (found := files.labels(self._names)) is not None:
             return found, files.notes
         folders = list(map(self._container.folders, self._names))
-        words = SPLIT_OF.keys() - {"eval", "evaluation"} if reading.is_first else set(SPLIT_OF)
-        if is_merged and not reading.is_first:
+        words = set(SPLIT_OF)
+        if is_merged:
             words |= {name.lower() for name in set().union(*folders) if split_in(name)[0]}
         found, notes = _labels_from_folders(self._names, folders, words)
-        if files.lack_classes and all(map(str.isdecimal, found.class_names)) and not reading.is_first:
+        if files.lack_classes and all(map(str.isdecimal, found.class_names)):
             found = Labels()  # Beside such a file, numbered folders only keep the listings short.
         return found, files.notes + notes
 

@@ -8,7 +8,7 @@ from gan_ddp.data.formats.image_files import ImageFiles, is_image, may_hold_imag
 from gan_ddp.data.formats.parquet import ParquetImages
 from gan_ddp.data.formats.shards import Shards
 from gan_ddp.data.labels.files import PARQUET_TABLE, is_class_file, is_label_file, is_other_table
-from gan_ddp.data.source import Reading, Source
+from gan_ddp.data.source import Source
 from gan_ddp.errors import UserError
 
 _MOST_PREVIEWS = 10
@@ -17,11 +17,11 @@ _MOST_PREVIEWS = 10
 class Bulk:
     """The kind of file that takes up the most bytes. Archives must also hold more images than lie unpacked."""
 
-    def __init__(self, folder: Folder, reading: Reading) -> None:
-        self._folder, self._reading = folder, reading
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
         names, self._images = folder.names, list(filter(is_image, folder.names))
         parquet = [name for name in names if name.lower().endswith(".parquet")]
-        if self._images and not reading.is_first:
+        if self._images:
             parquet = [name for name in parquet if not is_label_file(name)]
         tables = {name for name in names if is_label_file(name) and not name.lower().endswith(PARQUET_TABLE)}
         kinds: dict[Callable[..., Source], list[str]] = {
@@ -30,13 +30,13 @@ class Bulk:
             open_idx: list(filter(is_idx, names)),
         }
         self._reader, self._names = max(kinds.items(), key=lambda kind: self._size(kind[1]))
-        self._archives = [name for name in names if name.lower().endswith(ARCHIVE_SUFFIXES) and not reading.is_first]
+        self._archives = [name for name in names if name.lower().endswith(ARCHIVE_SUFFIXES)]
 
     def state(self) -> str:
         """Of all files that bear on the images, their labels or the warnings, which are cached too."""
         kinds = (is_image, is_idx, is_label_file, is_class_file, is_other_table, may_hold_images)
         bearing = [name for name in self._folder.names if any(is_kind(name) for is_kind in kinds)]
-        return self._folder.state(self._names if self._reading.is_first else bearing)
+        return self._folder.state(bearing)
 
     def choose(self) -> tuple[Callable[..., Source], object, list[str]]:
         """A reader, what to give it, and warnings. This may list the archives, so it waits for the cache to miss."""

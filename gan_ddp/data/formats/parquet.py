@@ -11,7 +11,7 @@ from typing import Any
 from gan_ddp.data.decoding import RawImage
 from gan_ddp.data.formats.parquet_files import class_names, open_parquet, read_columns, reading_parquet, unpacked_bytes
 from gan_ddp.data.limits import UnusableImage, check_count
-from gan_ddp.data.source import CURRENT, Labels, Reading, Source
+from gan_ddp.data.source import Labels, Source
 from gan_ddp.data.splits import ALL, SPLIT_COLUMNS, choose_split, split_in, splits_in_column, usual_spelling
 from gan_ddp.errors import UserError, listing, require_extra, suggest
 
@@ -27,14 +27,13 @@ class ParquetImages(Source):
         image_column: str | None = None,
         label_column: str | None = None,
         labels: bool = True,
-        reading: Reading = CURRENT,
     ) -> None:
         require_extra("pyarrow", "parquet", "Reading Parquet files")
         self._paths, split_column = sorted(paths), None
-        if not reading.is_first and len(set(_splits_by_name(self._paths))) == 1:
+        if len(set(_splits_by_name(self._paths))) == 1:
             split_column = _named(open_parquet(self._paths[0]).schema_arrow, SPLIT_COLUMNS, but=label_column)
         if split_column is None:
-            self._paths = (_named_after if reading.is_first else _files_of_split)(self._paths, split)
+            self._paths = _files_of_split(self._paths, split)
         schema = open_parquet(self._paths[0]).schema_arrow
         self._column = _choose_column(schema, image_column, next(iter(_image_columns(schema)), None), "image_column")
         if self._column not in _image_columns(schema):
@@ -63,7 +62,7 @@ class ParquetImages(Source):
             self._rows, self.notes = choose_split(by_row, split, self._paths[0])
         elif split_column:
             _files_of_split(self._paths, split)  # It refuses a split that is not there.
-        self._set_labels(values, label_column, reading)
+        self._set_labels(values, label_column)
         if len(folders := sorted({path.parent for path in self._paths})) > 1 and split != ALL:
             both = f"'{folders[0]}' and '{folders[1]}'"
             self.notes.append(f"Parquet files of {len(folders)} folders are used together, among them {both}.")
@@ -83,12 +82,12 @@ class ParquetImages(Source):
         check_count(self._starts[-1], path.parent)
         return file
 
-    def _set_labels(self, files: list[tuple[list[Any], list[str]]], column: str | None, reading: Reading) -> None:
+    def _set_labels(self, files: list[tuple[list[Any], list[str]]], column: str | None) -> None:
         if not all(isinstance(value, int | str | None) for values, _ in files for value in values):
             self.notes.append(f"The column '{column}' holds neither whole numbers nor names, so it is not used.")
             return
         # Numbers mean what their own file says, so files that disagree are joined by name.
-        agree = reading.is_first or all(names == files[0][1] for _, names in files)
+        agree = all(names == files[0][1] for _, names in files)
         known: list[int | str | None] = []
         for values, names in files:
             name_of: dict[Any, Any] = {-1: None, **({} if agree else dict(enumerate(names)))}  # -1: withheld.
@@ -149,16 +148,14 @@ def _files_of_split(paths: list[Path], wanted: str | None) -> list[Path]:
     return [paths[place] for place in choose_split(splits, wanted, os.path.commonpath(paths))[0]]
 
 
-def _named_after(paths: list[Path], split: str | None) -> list[Path]:
+def _named_after(paths: list[Path], name: str) -> list[Path]:
     def belongs(path: Path) -> bool:
-        name = split or "train"
         in_file_name = re.search(rf"(^|[-_.]){re.escape(name)}[-_.\d]", path.name, re.IGNORECASE)
         return in_file_name is not None or path.parent.name.lower() == name.lower()
 
-    chosen = list(filter(belongs, paths))
-    if split is not None and not chosen:
-        raise UserError(f"No Parquet file is named after data.args.split '{split}'. The first is '{paths[0].name}'.")
-    return chosen or paths
+    if not (chosen := list(filter(belongs, paths))):
+        raise UserError(f"No Parquet file is named after data.args.split '{name}'. The first is '{paths[0].name}'.")
+    return chosen
 
 
 def _image_columns(schema: Any) -> list[str]:

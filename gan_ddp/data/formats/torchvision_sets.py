@@ -10,7 +10,7 @@ from PIL import Image
 
 from gan_ddp.config.registry import check_arguments
 from gan_ddp.data.decoding import RawImage, UnusableImage
-from gan_ddp.data.source import CURRENT, Labels, Reading, Source
+from gan_ddp.data.source import Labels, Source
 from gan_ddp.data.user_data import declared_class_names, read_labels, split_item
 from gan_ddp.errors import UserError, suggest
 
@@ -18,7 +18,7 @@ from gan_ddp.errors import UserError, suggest
 class TorchvisionImages(Source):
     """`args` go to torchvision's class. Without a `root` among them, the files are downloaded under `downloads`."""
 
-    def __init__(self, name: str, args: Mapping[str, Any], downloads: Path, reading: Reading = CURRENT) -> None:
+    def __init__(self, name: str, args: Mapping[str, Any], downloads: Path) -> None:
         from torchvision import datasets
 
         factory = _find_class(name)
@@ -36,7 +36,7 @@ class TorchvisionImages(Source):
         if not isinstance(first, Image.Image):
             raise UserError(f"The items of torchvision's {factory.__name__} are not images. Choose another data set.")
         self.channels = 1 if isinstance(self._dataset, datasets.MNIST | datasets.USPS | datasets.Omniglot) else 3
-        self._is_transposed = isinstance(self._dataset, datasets.EMNIST) and not reading.is_first
+        self._is_transposed = isinstance(self._dataset, datasets.EMNIST)
         if label is not None:
             self.labels = Labels.from_values(read_labels(self._dataset), declared_class_names(self._dataset))
 

@@ -11,7 +11,7 @@ from gan_ddp.data.formats.containers import Container, tidy_name
 from gan_ddp.data.labels.tables import Row, Table, parse_table, table_error
 from gan_ddp.data.labels.values import Label, class_of
 from gan_ddp.data.limits import UnusableImage, memory_for
-from gan_ddp.data.source import Labels, Reading
+from gan_ddp.data.source import Labels
 
 PARQUET_TABLE = "metadata.parquet"
 _OTHER_TABLE = re.compile(r"(?i)(label|metadata|annotation|^train\b)[^/]*\.(csv|tsv|json|jsonl|xlsx?|parquet)$")
@@ -40,18 +40,14 @@ class LabelFiles:
         used: list[str],
         label_column: str | None,
         encoding: str | None,
-        reading: Reading,
     ) -> None:
-        self._container, self._images, self._reading = container, images, reading
+        self._container, self._images = container, images
         self._tables: dict[str, Table] = {}
         above = {folder for name in {posixpath.dirname(image) for image in used} for folder in _and_parents(name)}
         for name in sorted(filter(is_label_file, container.names)):
-            is_wanted = posixpath.dirname(name) in above
-            if reading.is_first:
-                is_wanted = bool(used) and not name.lower().endswith(PARQUET_TABLE)
-            if is_wanted:
+            if posixpath.dirname(name) in above:
                 with memory_for(name):
-                    self._tables[name] = parse_table(name, self._read(name), label_column, encoding, reading)
+                    self._tables[name] = parse_table(name, self._read(name), label_column, encoding)
         self._finder = _ImageFinder(images if self._tables else [])
         self.lack_classes = not all(table.has_classes for table in self._tables.values())
         self.notes = [note for table in self._tables.values() for note in table.notes]
@@ -103,7 +99,7 @@ class LabelFiles:
         return {image: row.label for image, row in matched.items()}
 
     def _class_files(self, used: list[str]) -> dict[str, Label]:
-        names = [] if self._reading.is_first else list(filter(is_class_file, self._container.names))
+        names = list(filter(is_class_file, self._container.names))
         image_of = {f"{posixpath.splitext(image)[0]}.cls": image for image in (used if names else [])}
         if 2 * len(names := [name for name in names if name in image_of]) < len(used):  # LaTeX has such files too.
             return {}

@@ -14,7 +14,6 @@ import chardet
 from gan_ddp.data.decoding import IMAGE_SUFFIXES
 from gan_ddp.data.formats.parquet_files import open_parquet, read_columns
 from gan_ddp.data.labels.values import INVISIBLE, Label, NotAClass, class_of, merged_spellings
-from gan_ddp.data.source import CURRENT, Reading
 from gan_ddp.data.splits import SPLIT_COLUMNS, splits_in_column
 from gan_ddp.errors import UserError, first_line, suggest
 
@@ -46,33 +45,31 @@ def read_table(name: str, content: bytes, label_column: str | None) -> list[Row]
     return parse_table(name, content, label_column).rows
 
 
-def parse_table(
-    name: str, content: bytes, label_column: str | None, encoding: str | None = None, reading: Reading = CURRENT
-) -> Table:
+def parse_table(name: str, content: bytes, label_column: str | None, encoding: str | None = None) -> Table:
     if name.lower().endswith(".parquet"):
         try:
-            return _table(name, _parquet_records(name, content, label_column), label_column, reading)
+            return _table(name, _parquet_records(name, content, label_column), label_column)
         except ImportError:
             return Table([], False, [f"'{name}' is not read, as that needs the 'parquet' extra."])
-    text, encoding = _decode_text(name, content, encoding, _CODE_PAGES[:1] if reading.is_first else _CODE_PAGES)
-    return _parse_text(name, text, label_column, reading)._replace(encoding="utf-8" if text.isascii() else encoding)
+    text, encoding = _decode_text(name, content, encoding)
+    return _parse_text(name, text, label_column)._replace(encoding="utf-8" if text.isascii() else encoding)
 
 
-def _parse_text(name: str, text: str, label_column: str | None, reading: Reading) -> Table:
+def _parse_text(name: str, text: str, label_column: str | None) -> Table:
     if name.lower().endswith(".csv"):
-        return _table(name, list(_csv_records(name, text, reading)), label_column, reading)
+        return _table(name, list(_csv_records(name, text)), label_column)
     if name.lower().endswith(".jsonl"):
-        return _table(name, list(_jsonl_records(name, text)), label_column, reading)
+        return _table(name, list(_jsonl_records(name, text)), label_column)
     if (records := _stylegan_records(name, text)) is None:
         return Table([], False, [f"'{name}' has no \"labels\" entry, so it is not used."])
-    return _table(name, records, None, reading) if records else Table([], True, [])
+    return _table(name, records, None) if records else Table([], True, [])
 
 
 def table_error(cause_and_mend: str) -> UserError:
     return UserError(f"{cause_and_mend}, or set data.args.labels=false to ignore labels.")
 
 
-def _table(name: str, records: list[_Record], label_column: str | None, reading: Reading) -> Table:
+def _table(name: str, records: list[_Record], label_column: str | None) -> Table:
     if not records:
         raise table_error(f"'{name}' has no rows. Add one for each image")
     columns = {column for _, record in records for column in record}
@@ -98,17 +95,17 @@ def _table(name: str, records: list[_Record], label_column: str | None, reading:
     labelled = []
     for row, cell in zip(rows, cells := column(label_key), strict=True):
         try:
-            labelled.append(row._replace(label=class_of(cell, reading.is_first)))
+            labelled.append(row._replace(label=class_of(cell)))
         except NotAClass:
             note = f"The label in {row.place} is a list or a fraction, not a class, so labels are not used."
             return Table(rows, False, [note])
     return Table(labelled, True, merged_spellings(cells, [row.label for row in labelled]))
 
 
-def _decode_text(name: str, content: bytes, encoding: str | None, code_pages: tuple[str, ...]) -> tuple[str, str]:
+def _decode_text(name: str, content: bytes, encoding: str | None) -> tuple[str, str]:
     content = content.removesuffix(b"\x1a")  # DOS's end-of-file mark makes a short file look binary.
     options: dict[str, Any] = {"max_bytes": len(content) + 1, "compat_names": False, "prefer_superset": True}
-    encoding = encoding or chardet.detect(content, include_encodings=_UNICODE + code_pages, **options)["encoding"]
+    encoding = encoding or chardet.detect(content, include_encodings=_UNICODE + _CODE_PAGES, **options)["encoding"]
     try:
         text = content.decode(encoding := encoding or "utf-8")
     except UnicodeError:
@@ -127,7 +124,7 @@ def _clean(cell: str) -> str:
     return unicodedata.normalize("NFC", cell).strip()
 
 
-def _csv_records(name: str, text: str, reading: Reading) -> Iterator[_Record]:
+def _csv_records(name: str, text: str) -> Iterator[_Record]:
     """The header is the first line that, with some separator, names the file column. Titles may stand above it."""
     lines = text.split("\n")
     headers = (
@@ -139,7 +136,7 @@ def _csv_records(name: str, text: str, reading: Reading) -> Iterator[_Record]:
     if found is None:
         raise table_error(f"'{name}' has no header. Begin it with the line file_name,label")
     start, separator, _ = found
-    rows = _csv_rows(name, lines, start, separator, is_strict=not reading.is_first)
+    rows = _csv_rows(name, lines, start, separator)
     columns = [_key(cell) for cell in next(rows)[1]]
     if twice := [key for key in (*_FILE_COLUMNS, *_LABEL_COLUMNS) if columns.count(key) > 1]:
         raise table_error(f"'{name}' has two '{twice[0]}' columns. Remove one")
@@ -150,9 +147,7 @@ def _csv_records(name: str, text: str, reading: Reading) -> Iterator[_Record]:
             yield place, dict.fromkeys(columns) | dict(zip(columns, cells, strict=False))
 
 
-def _csv_rows(
-    name: str, lines: list[str], start: int, separator: str, is_strict: bool
-) -> Iterator[tuple[str, list[str]]]:
+def _csv_rows(name: str, lines: list[str], start: int, separator: str) -> Iterator[tuple[str, list[str]]]:
     """A quoted cell may span lines, but not to the end of the file, nor over what look like rows of their own."""
     reader = csv.reader((f"{line}\n" for line in [*lines[start:], ""]), delimiter=separator, skipinitialspace=True)
     first = start  # The index of the row's first line.
@@ -162,7 +157,7 @@ def _csv_rows(
         for cells in reader:
             end, header = start + reader.line_num, header or [_key(cell) for cell in cells]
             later = lines[first + 1 : end]
-            if is_strict and end > first + 1 and (end > len(lines) or _swallows(cells, later, header, separator)):
+            if end > first + 1 and (end > len(lines) or _swallows(cells, later, header, separator)):
                 break
             yield f"{name}, line {first + 1}", cells
             first = end

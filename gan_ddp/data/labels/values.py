@@ -21,8 +21,8 @@ class NotAClass(Exception):
     """A list of attributes, a pose or a measurement."""
 
 
-def class_of(value: Any, folds: bool = False) -> Label:
-    """`3`, `"3"`, `3.0`, `[3]` and a one-hot list are the same class. So are `03` and `³`, if it `folds`."""
+def class_of(value: Any) -> Label:
+    """`3`, `"3"`, `3.0`, `[3]` and a one-hot list are the same class."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     elif isinstance(value, list) and value.count(1) == 1 and value.count(0) == len(value) - 1:
@@ -30,10 +30,10 @@ def class_of(value: Any, folds: bool = False) -> Label:
     if isinstance(value, list | dict) or (isinstance(value, float) and value % 1 > 0):
         raise NotAClass
     text = "" if value is None else str(value)
-    text = " ".join((unicodedata.normalize("NFKC", text) if folds else _as_it_looks(text)).split())
+    text = " ".join(_as_it_looks(text).split())
     if text.lower() in _BLANKS:
         return None
-    is_number = _NUMBER.fullmatch(text) and (folds or not _PADDED.match(text))
+    is_number = _NUMBER.fullmatch(text) and not _PADDED.match(text)
     if is_number and (number := Decimal(text.replace(",", "."))) == number.to_integral_value():
         return int(number)
     return text

@@ -15,7 +15,6 @@ from gan_ddp.data.framing import Framing
 from gan_ddp.data.origins import Origin, locate
 from gan_ddp.data.pairs.layouts import split_beside, splits_of, without_shared_folders
 from gan_ddp.data.pairs.user_frames import UserFrames
-from gan_ddp.data.source import Reading
 from gan_ddp.errors import UserError
 
 MOST_HELD_OUT = 300
@@ -56,7 +55,7 @@ class Division(NamedTuple):
 
 
 def locate_side(source: str, config: DataConfig) -> Origin:
-    return locate(source, config.args, cache_folder(config), Reading.of(config, all_splits=True))
+    return locate(config.model_copy(update={"source": source}), cache_folder(config), all_splits=True)
 
 
 def open_side(config: DataConfig, framing: Framing, pattern: str = "") -> Side:

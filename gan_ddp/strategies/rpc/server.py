@@ -23,7 +23,7 @@ from gan_ddp.objectives.batch import Role
 from gan_ddp.strategies.base import StrategySetup
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.parameter_server import SynchronousServer
-from gan_ddp.strategies.rpc.optimizer import ScheduledDistributedOptimizer
+from gan_ddp.strategies.rpc_optimizer import ScheduledDistributedOptimizer
 from gan_ddp.strategies.stepping import GuardedOptimizer
 from gan_ddp.strategies.tensors import gradient_norm, overwrite
 
