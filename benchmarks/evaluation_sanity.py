@@ -53,7 +53,7 @@ def main() -> int:
         "held-out real": evaluator.evaluate_data(Part(data, held_out)),
         "half the classes": evaluator.evaluate_data(Part(data, half)),
         "trained": evaluator.evaluate(model.generator),
-        "untrained": evaluator.evaluate(description.build(trust_code=False)[0].eval()),
+        "untrained": evaluator.evaluate(description.build(trust_code=False).eval()),
     }
 
     print(evaluator.protocol(args.samples), end="\n\n")

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from deepmerge import STRATEGY_END, Merger
 from pydantic import BaseModel, ValidationError
 
-from gan_ddp.config.interpolation import resolved
+from gan_ddp.config.interpolation import escaped, resolved
 from gan_ddp.config.migrations import migrate_file
 from gan_ddp.config.reading import read_file, read_override
 from gan_ddp.config.recipes import (
@@ -21,11 +21,16 @@ from gan_ddp.config.recipes import (
     parts_that_apply,
     read_recipe,
 )
-from gan_ddp.config.schema import Config
-from gan_ddp.config.stored import find_references, flatten, hide_password
+from gan_ddp.config.schema import ROLES, Config
+from gan_ddp.config.stored import find_references, flatten, hide_password, put_references
 from gan_ddp.errors import UserError, suggest
 
-_KEPT_WHEN_RENAMED = {"lr", "regularizers", "warmup_steps"}
+_KEPT_WHEN_RENAMED = {"lr", "clip_norm", "regularizers", "terms", "warmup_steps", *ROLES}
+_COMPONENTS = {  # The name that each has by default, by the pattern of its key.
+    **{key: section.name for key, section in Config() if hasattr(section, "name")},
+    r"optim\.\w+": Config().optim.generator.name,
+    r"model\.(generator|discriminator)": "",
+}
 # Sections merge, `{}` empties one, and all else replaces. OmegaConf's merge ignores `{}` and won't change a type.
 _MERGER = Merger([(dict, [lambda _, __, old, new: STRATEGY_END if new else {}, "merge"])], ["override"], ["override"])
 
@@ -60,13 +65,24 @@ class Request:
     file: dict[str, Any] | None  # Of the user's own.
     overrides: list[dict[str, Any]]
     default_run_dir: str
+    has_own_nets: bool = False  # G or D is passed as an object.
 
     def resolve(self, precedent: Precedent | None = None) -> Config:
         precedent = precedent or Precedent()
         # The first pass finds the nets and the size, which choose among the recipes' values for the second.
         config = self._merged(precedent, self._merged(precedent, None))
-        config._request = self
+        config._origin = self, config.model_dump()
         return config
+
+    @classmethod
+    def of(cls, config: Config) -> "Request":
+        """A configuration that was made or changed in Python is the user's in every value that it sets."""
+        request, result = config._origin or (None, None)
+        if result != config.model_dump():
+            values = put_references(escaped(config.model_dump(mode="json", exclude_unset=True)), config)
+            request = cls(None, values, [], config.run.dir)
+        run_dir = put_references({"run": {"dir": escaped(config.run.dir)}}, config)
+        return replace(request, overrides=[*request.overrides, run_dir])
 
     def sets(self, key: str) -> bool:
         return any(key in flatten(part) for part in [self.file or {}, *self.overrides])
@@ -74,8 +90,10 @@ class Request:
     def _merged(self, precedent: Precedent, draft: Config | None) -> Config:
         name = self.recipe or precedent.recipe or (DEFAULT_RECIPE if self.file is None else None)
         recipe = read_recipe(name) if name and not precedent.is_whole else {}
-        if recipe and name == DEFAULT_RECIPE and draft and draft.model.name != recipe["model"]["name"]:
-            recipe = read_recipe(RECIPE_FOR_OTHER_NETS)
+        if recipe and name == DEFAULT_RECIPE and draft:  # Its nets work only as a pair, and its settings only for them.
+            names = {draft.model.name, *(draft.model.of(role).name for role in ROLES)}
+            if self.has_own_nets or names != {recipe["model"]["name"]}:
+                recipe = read_recipe(RECIPE_FOR_OTHER_NETS)
         values: dict[str, Any] = {"run": {"recorded_recipe": name}}
         for part in [*parts_that_apply(recipe, draft), *precedent.settings, *parts_that_apply(self.file or {}, draft)]:
             _lay_over(values, [part])
@@ -103,19 +121,20 @@ def _locate(name: str) -> Path:
 
 def _lay_over(values: dict[str, Any], changes: list[dict[str, Any]]) -> None:
     for change in changes:
-        _drop_arguments_of_renamed(values, change, Config().model_dump())
+        _drop_arguments_of_renamed(values, change, "")
     for change in filter(None, changes):
         _MERGER.merge(values, deepcopy(change))
 
 
-def _drop_arguments_of_renamed(values: dict[str, Any], change: dict[str, Any], defaults: dict[str, Any]) -> None:
+def _drop_arguments_of_renamed(values: dict[str, Any], change: dict[str, Any], path: str) -> None:
     """Adam's betas mean nothing to SGD, so a component that is given another name starts afresh."""
-    if "name" in change and "name" in defaults and change["name"] != values.get("name", defaults["name"]):
+    default = next((name for pattern, name in _COMPONENTS.items() if re.fullmatch(pattern, path)), None)
+    if default is not None and "name" in change and change["name"] != values.get("name", default):
         for key in values.keys() - _KEPT_WHEN_RENAMED:
             del values[key]
     for key, below in change.items():
-        if all(isinstance(level, dict) for level in (below, values.get(key), defaults.get(key))):
-            _drop_arguments_of_renamed(values[key], below, defaults[key])
+        if isinstance(below, dict) and isinstance(values.get(key), dict):
+            _drop_arguments_of_renamed(values[key], below, f"{path}.{key}".lstrip("."))
 
 
 def _default_run_dir(recipe: str, changes: list[dict[str, Any]]) -> str:
@@ -123,7 +142,7 @@ def _default_run_dir(recipe: str, changes: list[dict[str, Any]]) -> str:
     changed = {key: value for change in changes for key, value in flatten(change).items()}
     names = [
         Path(str(changed[key])).name
-        for key in ("model.name", "data.inputs", "data.source", "run.init_from")
+        for key in ("model.name", "model.generator.name", "model.discriminator.name", "data.inputs", "data.source", "run.init_from")
         if changed.get(key)
     ]
     return "runs/" + "-".join(re.sub(r"[^\w.]+", "-", name).strip("-") for name in [recipe, *names])
@@ -133,7 +152,8 @@ def _explain(error: ValidationError) -> str:
     problems = []
     for problem in error.errors():
         key = ".".join(map(str, problem["loc"]))
-        if problem["type"] == "extra_forbidden":
+        is_no_net = problem["type"] == "model_type" and key.startswith("optim.") and problem["loc"][1] not in ROLES
+        if problem["type"] == "extra_forbidden" or is_no_net:
             typed = next(iter(flatten({key: problem["input"]})), key)
             problems.append(f"Unknown key '{typed}'. {_suggest_key(typed)}")
         elif problem["type"] in ("model_type", "dict_type"):

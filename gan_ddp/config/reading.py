@@ -27,7 +27,7 @@ _PATH_KEYS = {
 }
 _KEY = re.compile(r"[\w-]+(\.[\w-]+)*")
 _VARIANT = re.compile(r"^((fine_tuning|from_size\.\w+)(\.|$))+")
-_SECTION = re.compile(r"\w*|optim\.\w+|loss\.regularizers(\.[\w-]+)?")  # Below these, a dot is part of a name.
+_SECTION = re.compile(r"\w*|optim\.\w+|model\.(generator|discriminator)|loss\.regularizers(\.[\w-]+)?")  # Below these, a dot is part of a name.
 _LARGE_COUNT = re.compile(r"(steps|every|samples|images|seed|\.at)$")
 _TOO_DEEP = f"values are nested more than {MOST_LEVELS} deep"
 # Text pasted from a web page has no-break spaces for its layout. In any other file, they are part of a name.

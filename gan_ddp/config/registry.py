@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from gan_ddp.config.schema import Config, validate_as_typed
+from gan_ddp.config.schema import ROLES, Config, validate_as_typed
 from gan_ddp.errors import UserError, suggest
 
 T = TypeVar("T")
@@ -23,8 +23,8 @@ def is_import_path(name: str) -> bool:
 
 def import_paths(config: Config) -> set[str]:
     """Those that a launch would follow."""
-    parts: list[Any] = [config.model, config.task, config.loss, *config.loss.regularizers.values(), config.augment]
-    parts += [config.schedule, config.optim.generator, config.optim.discriminator]
+    parts: list[Any] = [*map(config.model.of, ROLES), config.task, config.loss, *config.loss.regularizers.values()]
+    parts += [config.augment, config.schedule, *dict(config.optim).values()]
     names = {*(part.name for part in parts), config.data.source, config.data.inputs or "", config.eval.features}
     return {name for name in names if is_import_path(name) and not name.startswith(("builtin:", "torchvision:"))}
 

@@ -24,6 +24,7 @@ Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
 ValueRange = tuple[float, float] | dict[str, tuple[float, float]]  # Black and white, for all or by type of sample.
 Resolution = int | Sequence[int]  # A side, or the height and the width.
 LONGEST_SIDE = 8192
+ROLES = ("generator", "discriminator")  # The two nets that every run has.
 
 
 def sides(resolution: Resolution) -> tuple[int, int]:
@@ -100,10 +101,16 @@ class RunConfig(Section):
     dir: Annotated[str, Field(min_length=1)] = "runs/default"
     seed: Count = 0
     init_from: str | None = None
+    freeze: list[str] = []
     freeze_d_layers: Count = 0
     trust_code: bool = False
     changed_data: Literal["refuse", "continue"] = "refuse"
     recorded_recipe: str | None = None
+
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _take_one_or_several(cls, value: Any) -> Any:
+        return [each.strip() for each in value.split(",")] if isinstance(value, str) else value or []
 
 
 class DataConfig(Section):
@@ -143,9 +150,21 @@ class TaskConfig(Component):
     name: str = "generate"
 
 
-class ModelConfig(Section):
-    name: str = "dcgan"
+class NetConfig(Section):
+    name: str
     args: dict[str, Any] = {}
+
+
+class ModelConfig(NetConfig):
+    name: str = "dcgan"
+    generator: NetConfig | None = None  # In place of the one that `name` and `args` give.
+    discriminator: NetConfig | None = None
+
+    def of(self, role: str) -> NetConfig:
+        return getattr(self, role) or NetConfig(name=self.name, args=self.args)
+
+    def key_of(self, role: str) -> str:
+        return f"model.{role}" if getattr(self, role) else "model"
 
 
 class RegularizerConfig(Component):
@@ -154,6 +173,7 @@ class RegularizerConfig(Component):
 
 class LossConfig(Component):
     name: str = "non_saturating"
+    terms: dict[str, NonNegative] = {}
     regularizers: dict[str, RegularizerConfig] = {}
 
     @field_validator("regularizers", mode="before")
@@ -183,11 +203,19 @@ class OptimizerConfig(Component):
     name: str = "adam"
     lr: NonNegative = 2e-4
     final_beta2: Annotated[float, Field(ge=0, lt=1)] | None = None
+    clip_norm: Positive | None = None
 
 
 class OptimConfig(Section):
+    """A section for each trained net, under its name."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, OptimizerConfig]
     generator: OptimizerConfig = OptimizerConfig()
     discriminator: OptimizerConfig = OptimizerConfig()
+
+    def of(self, net: str) -> OptimizerConfig:
+        return dict(self).get(net, OptimizerConfig())
 
 
 class ScheduleConfig(Component):
@@ -202,6 +230,7 @@ class TrainConfig(Section):
     micro_batch_size: PositiveCount | None = None
     pretrain_steps: Count = 0
     pretrain_lr: NonNegative | None = None
+    d_warmup_steps: Count = 0
     d_steps: Annotated[PositiveCount, Field(le=1000)] = 1
     g_first: bool = False
     reuse_fakes: bool = False
@@ -210,7 +239,7 @@ class TrainConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: PositiveCount | None = None
-    channels_last: bool = True
+    channels_last: bool | None = None  # None: unless a part is the user's, which may call `view`.
     tf32: bool = True
     deterministic: bool = False
     replay: Literal["auto"] | bool = "auto"
@@ -267,7 +296,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
     eval: EvalConfig = EvalConfig()
-    _request: Any = PrivateAttr(None)  # The `loading.Request` that it came from, which tells the user's values apart.
+    _origin: Any = PrivateAttr(None)  # The `loading.Request` that it came from, and the values that it came with.
     _references: Any = PrivateAttr({})  # By path: each value that the environment gave, and the `${...}` for it.
 
     @model_validator(mode="before")
@@ -276,7 +305,8 @@ class Config(Section):
         """`eval.features=auto` is a network that the run does not train against, which would flatter its scores."""
         with suppress(KeyError, TypeError, AttributeError):  # Validation names what is wrong with the sections.
             if values["eval"]["features"] == "auto":
-                parts = values.get("model", {}).get("args", {}), values.get("task", {})
+                model = values.get("model", {})
+                parts = (model.get("discriminator") or model).get("args", {}), values.get("task", {})
                 features = "resnet18" if any(part.get("backbone") == "dinov2" for part in parts) else "dinov2"
                 return values | {"eval": values["eval"] | {"features": features}}
         return values

@@ -57,9 +57,11 @@ def _without_paths(description: Description) -> Description:
         return value
 
     names = {"model.args.backbone_weights": description.name, "task.weights": description.task["name"]}
+    names["model.discriminator.args.backbone_weights"] = (description.discriminator or {"name": ""})["name"]
     weights = [key for key, name in names.items() if not is_import_path(name)]
     args, task = portable("model.args", description.args), portable("task", description.task)
-    return description.model_copy(update={"args": args, "task": task})
+    beside = portable("model.discriminator", description.discriminator)
+    return description.model_copy(update={"args": args, "task": task, "discriminator": beside})
 
 
 class _Reversed(nn.Module):

@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount
 from gan_ddp.models.autoencoder_layers import decoder, encoder
 from gan_ddp.models.convolution import widen, without_autocast
@@ -30,11 +31,14 @@ def build_kl(
     blocks: PositiveCount = 2,
     latent_channels: PositiveCount = 4,
     attention: bool = False,
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """An autoencoder with Gaussian codes, and a PatchGAN of half its width."""
     sides = checked_sides("autoencoder_kl", resolution, num_classes, multiple=2 ** (len(multipliers) - 1))
-    generator = KLAutoencoder(channels, [width * factor for factor in multipliers], blocks, attention, latent_channels)
-    return generator, PatchGAN(min(sides), channels, max(width // 2, 1))
+    widths = [width * factor for factor in multipliers]
+    return Blueprint(
+        lambda: KLAutoencoder(channels, widths, blocks, attention, latent_channels),
+        lambda: PatchGAN(min(sides), channels, max(width // 2, 1)),
+    )
 
 
 def build_vq(
@@ -48,7 +52,7 @@ def build_vq(
     attention: bool = True,
     codes: PositiveCount = 1024,
     unit_codes: bool = False,
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """An autoencoder with a codebook, and a PatchGAN of half its width.
 
     `unit_codes` puts latents and codes on the unit sphere (arXiv:2110.04627). With few `latent_channels`, that keeps
@@ -56,8 +60,10 @@ def build_vq(
     """
     sides = checked_sides("vqgan", resolution, num_classes, multiple=2 ** (len(multipliers) - 1))
     widths = [width * factor for factor in multipliers]
-    generator = VQAutoencoder(channels, widths, blocks, attention, latent_channels, codes, unit_codes)
-    return generator, PatchGAN(min(sides), channels, max(width // 2, 1))
+    return Blueprint(
+        lambda: VQAutoencoder(channels, widths, blocks, attention, latent_channels, codes, unit_codes),
+        lambda: PatchGAN(min(sides), channels, max(width // 2, 1)),
+    )
 
 
 class Autoencoder(nn.Module):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models.layers import Conv, first_map, per_channel, require_labels
 from gan_ddp.models.pyramid import pyramid
@@ -33,7 +34,7 @@ def build(
     embedding_dim: PositiveCount = 128,
     attention: bool = True,
     mirrored: bool = False,
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """A spectrally normalised ResNet with self-attention, a shared embedding and hierarchical latents."""
     sizes = pyramid("biggan", resolution)
     levels = sizes.doublings + 1
@@ -42,21 +43,31 @@ def build(
     # At half the resolution, and on at most 64x64 pixels.
     attention_level = max((at for at in range(1, levels - 1) if math.prod(sizes.size(at)) <= 64 * 64), default=1)
 
-    generator = Generator(chunk_dim, embedding_dim, widths, channels, num_classes, sizes.base)
     halvings = levels - 2 if sizes.nominal_side <= 32 else levels - 1  # Down to twice the base, or to it.
     d_widths = [width * each for each in _D_MULTIPLIERS_AT_64] if levels == 5 and not mirrored else widths[::-1]
-    discriminator = Discriminator(d_widths, halvings, channels, num_classes, average=False)
-    if attention:
-        generator.attention[attention_level - 1] = SelfAttention(widths[attention_level])
-        discriminator.blocks.insert(levels - 1 - attention_level, SelfAttention(d_widths[-attention_level - 2]))
 
-    for layer in weighted_layers(generator) + weighted_layers(discriminator):
+    def generator() -> nn.Module:
+        net = Generator(chunk_dim, embedding_dim, widths, channels, num_classes, sizes.base)
+        if attention:
+            net.attention[attention_level - 1] = SelfAttention(widths[attention_level])
+        return net
+
+    def discriminator() -> nn.Module:
+        net = Discriminator(d_widths, halvings, channels, num_classes, average=False)
+        if attention:
+            net.blocks.insert(levels - 1 - attention_level, SelfAttention(d_widths[-attention_level - 2]))
+        return net
+
+    return Blueprint(generator, discriminator, _initialise)
+
+
+def _initialise(net: nn.Module) -> None:
+    for layer in weighted_layers(net):
         nn.init.orthogonal_(layer.weight)
         if not isinstance(layer, nn.Embedding) and layer.bias is not None:
             nn.init.zeros_(layer.bias)
-        if layer is not generator.embed:
+        if not (isinstance(net, Generator) and layer is net.embed):
             spectral_norm(layer)
-    return generator, discriminator
 
 
 class Generator(nn.Module):

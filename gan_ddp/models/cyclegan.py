@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount
 from gan_ddp.models.convolution import conv2d
 from gan_ddp.models.image_sizes import Resolution, checked_sides, crop_like, pad_to_multiple
@@ -18,11 +19,11 @@ def build(
     width: PositiveCount = 64,
     input_channels: PositiveCount | None = None,
     blocks: PositiveCount = 9,
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """Two residual translators and two PatchGANs, for unpaired images."""
     side = min(checked_sides("cyclegan", resolution, num_classes))
     input_channels = input_channels or channels
-    return Generator(input_channels, channels, width, blocks), Discriminator(side, input_channels, channels, width)
+    return Blueprint(lambda: Generator(input_channels, channels, width, blocks), lambda: Discriminator(side, input_channels, channels, width))
 
 
 class Generator(nn.Module):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models.convolution import conv2d
 from gan_ddp.models.layers import first_map, require_labels
@@ -21,15 +22,15 @@ _CLASS_WEIGHT = 2.0  # With much more, G ignores its latent and makes one image 
 
 def build(
     resolution: Resolution, channels: int, num_classes: int, width: PositiveCount = 64, latent_dim: PositiveCount = 100
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """Strided 4x4 convolutions with batch norm."""
     base, doublings = pyramid("dcgan", resolution)
     widths = level_widths(width, doublings)
-    generator = Generator(latent_dim, widths[::-1], channels, num_classes, base)
-    nets = generator, Discriminator(widths, channels, num_classes, base)
-    for net in nets:
-        net.apply(initialise)
-    return nets
+    return Blueprint(
+        lambda: Generator(latent_dim, widths[::-1], channels, num_classes, base),
+        lambda: Discriminator(widths, channels, num_classes, base),
+        lambda net: net.apply(initialise),
+    )
 
 
 def level_widths(width: int, doublings: int) -> list[int]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount
 from gan_ddp.models.convolution import conv2d
 from gan_ddp.models.image_sizes import Resolution, checked_sides, crop_like, pad_to_multiple
@@ -30,7 +31,7 @@ def build(
     add_bicubic: bool = False,
     unshuffle: bool = True,
     growth: PositiveCount | None = None,
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """Residual dense blocks that enlarge an image two or four times.
 
     `resolution` is the target patch's. With `add_bicubic`, G learns only what a bicubic enlargement lacks, which suits
@@ -38,10 +39,11 @@ def build(
     """
     sides = checked_sides("esrgan", resolution, num_classes, multiple=8 if discriminator == "unet" else scale)
     growth = growth or max(width // 2, 1)
-    generator = RRDBNet(channels, width, growth, blocks, scale, unshuffle and scale == 2, add_bicubic)
-    if discriminator == "unet":
-        return generator, UNetDiscriminator(channels, width)
-    return generator, VGGDiscriminator(sides, channels, width)
+    is_unet = discriminator == "unet"
+    return Blueprint(
+        lambda: RRDBNet(channels, width, growth, blocks, scale, unshuffle and scale == 2, add_bicubic),
+        lambda: UNetDiscriminator(channels, width) if is_unet else VGGDiscriminator(sides, channels, width),
+    )
 
 
 class RRDBNet(nn.Module):

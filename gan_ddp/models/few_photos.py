@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import Count, PositiveCount, Resolution
 from gan_ddp.models.layers import Conv, first_map, require_labels
 from gan_ddp.models.projected import Discriminator
@@ -27,18 +28,16 @@ def build(
     backbone_weights: str | None = None,
     backbone_side: Count = 224,
     pixel_head: bool = True,
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """G has `width` channels at 128x128, and D's narrowest layers half as many."""
     shape = pyramid("few_photos", resolution)
     shares = [16, 8, 4, 2, *(2 / 2**level for level in range(shape.doublings))][: shape.doublings + 1]
     widths = [max(int(width * share), _FEWEST_CHANNELS) for share in shares]
-    generator = Generator(latent_dim, widths, shape.base, channels, num_classes)
-    narrowest = max(width // 2, _FEWEST_CHANNELS)
-    pixel_halvings = shape.doublings if pixel_head else 0
-    discriminator = Discriminator(
-        backbone, backbone_weights, backbone_side, narrowest, channels, num_classes, pixel_halvings
+    narrowest, halvings = max(width // 2, _FEWEST_CHANNELS), shape.doublings if pixel_head else 0
+    return Blueprint(
+        lambda: Generator(latent_dim, widths, shape.base, channels, num_classes),
+        lambda: Discriminator(backbone, backbone_weights, backbone_side, narrowest, channels, num_classes, halvings),
     )
-    return generator, discriminator
 
 
 class Generator(nn.Module):

@@ -11,6 +11,7 @@ from typing import cast
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models import dcgan
 from gan_ddp.models.convolution import conv2d, widen
@@ -28,16 +29,16 @@ def build(
     width: PositiveCount = 32,
     latent_dim: PositiveCount = 10,
     hidden: PositiveCount = 128,
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """D has half of G's channels, as a step passes through it three times and through G once."""
     base, doublings = pyramid("infogan", resolution)
     widths = dcgan.level_widths(width, doublings)
-    generator = Generator(latent_dim, hidden, widths[::-1], channels, num_classes, base)
     halves = [math.ceil(each / 2) for each in widths]
-    discriminator = Discriminator(latent_dim, hidden, halves, channels, num_classes, base)
-    for net in (generator.body, discriminator):
-        net.apply(dcgan.initialise)
-    return generator, discriminator
+    return Blueprint(
+        lambda: Generator(latent_dim, hidden, widths[::-1], channels, num_classes, base),
+        lambda: Discriminator(latent_dim, hidden, halves, channels, num_classes, base),
+        lambda net: (net.body if isinstance(net, Generator) else net).apply(dcgan.initialise),
+    )
 
 
 class Generator(nn.Module):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount
 from gan_ddp.models.convolution import conv2d
 from gan_ddp.models.image_sizes import SMALLEST_SIDE, Resolution, checked_sides, crop_like, pad_to_multiple
@@ -26,7 +27,7 @@ def build(
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5,
     scales: PositiveCount = 1,
     norm: Norm = "batch",
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """A U-Net and a PatchGAN, for paired images.
 
     In eval mode G has no dropout, and its batch norm uses running statistics. With `norm="instance"` G uses each
@@ -35,10 +36,11 @@ def build(
     sides = checked_sides("pix2pix", resolution, num_classes, smallest=SMALLEST_SIDE * 2 ** (scales - 1))
     input_channels = input_channels or channels
     widths = [width * min(2**level, 8) for level in range(_depth(*sides))]
-    generator = UNet(input_channels, channels, widths, dropout, norm)
-    if scales == 1:
-        return generator, PatchGAN(min(sides), input_channels + channels, width)
-    return generator, MultiScalePatchGAN(min(sides), input_channels + channels, width, scales)
+    judged = min(sides), input_channels + channels, width
+    return Blueprint(
+        lambda: UNet(input_channels, channels, widths, dropout, norm),
+        lambda: PatchGAN(*judged) if scales == 1 else MultiScalePatchGAN(*judged, scales),
+    )
 
 
 def _depth(height: int, width: int) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models.convolution import widen, without_autocast
 from gan_ddp.models.layers import Conv, one_for_each, per_channel, require_labels, tapered_widths
@@ -30,7 +31,7 @@ def build(
     expansion: PositiveCount = 2,
     embedding_dim: PositiveCount | None = None,
     projection_dim: PositiveCount | None = None,
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """Inverted bottlenecks with grouped convolutions and bilinear resampling, and no normalisation.
 
     Each size has `blocks` residual blocks, whose 3x3 convolutions mix up to `group_size` channels.
@@ -40,9 +41,9 @@ def build(
     widths = one_for_each(widths or tapered_widths(sizes.nominal_side, width, taper_from), levels, "widths")
     blocks, group_size = one_for_each(blocks, levels, "blocks"), one_for_each(group_size, levels, "group_size")
     stages = [Stage(*each, expansion, sum(blocks)) for each in zip(widths, blocks, group_size, strict=True)]
-    return (
-        Generator(latent_dim, sizes.base, stages, channels, num_classes, embedding_dim or latent_dim),
-        Discriminator(sizes.base, stages[::-1], channels, num_classes, projection_dim or widths[0]),
+    return Blueprint(
+        lambda: Generator(latent_dim, sizes.base, stages, channels, num_classes, embedding_dim or latent_dim),
+        lambda: Discriminator(sizes.base, stages[::-1], channels, num_classes, projection_dim or widths[0]),
     )
 
 

@@ -1,12 +1,14 @@
 """The zoo by name."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from gan_ddp.config.registry import Registry, is_import_path
-from gan_ddp.config.schema import ModelConfig, Resolution, simplest
+from gan_ddp.config.schema import ROLES, NetConfig, Resolution, simplest
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.errors import UserError
 from gan_ddp.models import (
     autoencoder,
@@ -24,7 +26,7 @@ from gan_ddp.models import (
     wgan_gp,
 )
 
-MODELS: Registry[tuple[nn.Module, nn.Module]] = Registry(
+MODELS: Registry[Blueprint | tuple[nn.Module, nn.Module] | nn.Module] = Registry(
     "model",
     {
         "dcgan": dcgan.build,
@@ -64,25 +66,25 @@ def task_of(name: str) -> str:
     return _TASKS.get(name, "generate")
 
 
-def check_model(config: ModelConfig, from_noise: bool) -> None:
-    """Refuse what `get_model` would refuse, before the data is read."""
+def check_model(config: NetConfig, key: str, from_noise: bool, is_generator: bool) -> None:
+    """Refuse, before the data is read, what `build_nets` would refuse. A discriminator may serve another task."""
     implied = [] if from_noise else [name for name in IMPLIED if name not in config.args]
     args = {name: value for name, value in config.args.items() if value is not None or name not in IMPLIED}
-    MODELS.check(config.name, args, "model.args", ("resolution", "channels", "num_classes", *implied))
-    if not is_import_path(config.name) and from_noise == (config.name in _TASKS):
+    MODELS.check(config.name, args, f"{key}.args", ("resolution", "channels", "num_classes", *implied))
+    if is_generator and not is_import_path(config.name) and from_noise == (config.name in _TASKS):
         raise UserError(
-            f"The model {config.name} is for task.name={task_of(config.name)}. Set that, or another model.name."
+            f"The model {config.name} is for task.name={task_of(config.name)}. Set that, or another {key}.name."
         )
 
 
-def with_implied_arguments(config: ModelConfig, implied: dict[str, Any]) -> dict[str, Any]:
+def with_implied_arguments(config: NetConfig, key: str, implied: dict[str, Any]) -> dict[str, Any]:
     """`config.args`, and what the task and the data decide, as far as the model has parameters for it."""
     parameters = inspect.signature(MODELS.find(config.name)).parameters
     wanted = {name: value for name, value in implied.items() if name in parameters}
     for name, value in wanted.items():
         if config.args.get(name, value) not in (value, None):
             raise UserError(
-                f"'model.args.{name}' is {config.args[name]}, but the task and data make it {value}. Set it to null."
+                f"'{key}.args.{name}' is {config.args[name]}, but the task and data make it {value}. Set it to null."
             )
     return config.args | wanted
 
@@ -91,8 +93,24 @@ def get_model(
     name: str, resolution: Resolution = 32, channels: int = 3, num_classes: int = 0, **args: Any
 ) -> tuple[nn.Module, nn.Module]:
     """Build `(G, D)` from a zoo name or an import path. `num_classes=0` means no labels."""
-    resolution = simplest(resolution)
-    nets = MODELS.build(name, args, "model.args", resolution=resolution, channels=channels, num_classes=num_classes)
-    if not (isinstance(nets, tuple | list) and len(nets) == 2 and all(isinstance(net, nn.Module) for net in nets)):
-        raise UserError(f"'{name}' must return two nn.Modules, (G, D), and returned {type(nets).__name__}.")
-    return nets[0], nets[1]
+    nets = build_nets(NetConfig(name=name, args=args), ROLES, resolution, channels, num_classes)
+    return nets["generator"], nets["discriminator"]
+
+
+def build_nets(
+    config: NetConfig, roles: Sequence[str], resolution: Resolution, channels: int, num_classes: int, key: str = "model"
+) -> dict[str, nn.Module]:
+    """Those of a model's two nets that `roles` names. A user's function gives both, or the only one that is wanted."""
+    shape = {"resolution": simplest(resolution), "channels": channels, "num_classes": num_classes}
+    made = MODELS.build(config.name, config.args, f"{key}.args", **shape)
+    if isinstance(made, Blueprint):
+        nets = {role: getattr(made, role)() for role in roles}
+        for net in nets.values():
+            made.initialise(net)
+        return nets
+    if isinstance(made, nn.Module) and len(roles) == 1:
+        return {roles[0]: made}
+    if not (isinstance(made, tuple | list) and len(made) == 2 and all(isinstance(net, nn.Module) for net in made)):
+        alone = " model.generator.name and model.discriminator.name take one net." * isinstance(made, nn.Module)
+        raise UserError(f"'{config.name}' must return two nn.Modules, (G, D), and returned {type(made).__name__}.{alone}")
+    return {role: made[ROLES.index(role)] for role in roles}

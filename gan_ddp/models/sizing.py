@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from gan_ddp.config.schema import Resolution
-from gan_ddp.models.registry import MODELS, get_model
+from gan_ddp.config.schema import NetConfig, Resolution
+from gan_ddp.models.registry import MODELS, build_nets
 
 _MOST_TENSORS = 8_000  # The deepest recipe makes a tenth of that.
 _LARGEST_ARGUMENT = 2**20  # A list may be made as long as one.
@@ -16,19 +16,19 @@ _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.randn, tor
 _SETTING_VALUES = ("normal_", "uniform_", "kaiming_uniform_", "mul_", "normalize")
 
 
-def count_numbers(name: str, resolution: Resolution, channels: int, num_classes: int, args: dict[str, Any]) -> float:
-    """In the weights and buffers of both nets. Infinite for a model that is too large even to be outlined."""
-    typed = MODELS.check(name, args, "model.args", ("resolution", "channels", "num_classes"))
+def count_numbers(config: NetConfig, role: str, resolution: Resolution, channels: int, num_classes: int) -> float:
+    """In one net's weights and buffers. Infinite for a net that is too large even to be outlined."""
+    typed = MODELS.check(config.name, config.args, "model.args", ("resolution", "channels", "num_classes"))
     if any(isinstance(value, int) and value > _LARGEST_ARGUMENT for value in typed.values()):
         return math.inf
     try:
         with torch.device("meta"), _Outlining():
-            nets = nn.ModuleList(get_model(name, resolution, channels, num_classes, **args))
+            net = build_nets(config, [role], resolution, channels, num_classes)[role]
     except (OverflowError, RuntimeError, TypeError) as error:
         if not isinstance(error, OverflowError) and "overflow" not in str(error).lower():
             raise
         return math.inf
-    return sum(tensor.numel() for tensor in [*nets.parameters(), *nets.buffers()])
+    return sum(tensor.numel() for tensor in [*net.parameters(), *net.buffers()])
 
 
 class _Outlining(TorchFunctionMode):

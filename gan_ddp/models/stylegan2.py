@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import Fraction, Positive, PositiveCount, Resolution
 from gan_ddp.models.convolution import compute_dtype, without_autocast
 from gan_ddp.models.layers import one_for_each, require_labels, tapered_widths
@@ -32,7 +33,7 @@ def build(
     style_dim: PositiveCount | None = None,
     clamp: Positive | None = None,
     discriminator: Variant | None = None,
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """A mapping net and modulated convolutions with noise; D has minibatch deviation.
 
     By default latents and styles are as long as `width`, but at least 64, and D is residual above 32x32.
@@ -42,11 +43,11 @@ def build(
         widths or tapered_widths(sizes.nominal_side, width, taper_from), sizes.doublings + 1, "widths"
     )
     latent_dim = latent_dim or max(width, 64)
-    mapping = TrackedMapping(latent_dim, style_dim or latent_dim, mapping_layers, num_classes)
-    residual = sizes.nominal_side > 32 if residual is None else residual
-    return (
-        Generator(mapping, sizes, widths, channels, style_mixing, clamp),
-        Discriminator(sizes, widths, channels, num_classes, deviation_group, residual, discriminator or Variant()),
+    mapping = latent_dim, style_dim or latent_dim, mapping_layers, num_classes
+    residual, variant = sizes.nominal_side > 32 if residual is None else residual, discriminator or Variant()
+    return Blueprint(
+        lambda: Generator(TrackedMapping(*mapping), sizes, widths, channels, style_mixing, clamp),
+        lambda: Discriminator(sizes, widths, channels, num_classes, deviation_group, residual, variant),
     )
 
 

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import Positive, PositiveCount, Resolution
 from gan_ddp.models.convolution import compute_dtype, conv2d, widen, without_autocast
 from gan_ddp.models.layers import one_for_each, per_channel, tapered_widths
@@ -22,7 +23,7 @@ OUTPUT_SCALE = 0.25
 _CLAMPED = Variant(clamp=256)
 
 
-def _builder(name: str, rotates: bool, summary: str) -> Callable[..., tuple[nn.Module, nn.Module]]:
+def _builder(name: str, rotates: bool, summary: str) -> Callable[..., Blueprint]:
     def build(
         resolution: Resolution,
         channels: int,
@@ -39,17 +40,17 @@ def _builder(name: str, rotates: bool, summary: str) -> Callable[..., tuple[nn.M
         kernel: PositiveCount = 1 if rotates else 3,
         clamp: Positive | None = 256,
         discriminator: Variant = _CLAMPED,
-    ) -> tuple[nn.Module, nn.Module]:
+    ) -> Blueprint:
         sizes = pyramid(name, resolution)
         bands = plan_bands(sizes, layers)
         taper_from = taper_from or (32 if sizes.nominal_side == 256 else 64)  # As in the paper.
         widths = one_for_each(widths or layer_widths(bands, width * (1 + rotates), taper_from), layers, "widths")
         d_widths = tapered_widths(sizes.nominal_side, width, taper_from)
         latent_dim = latent_dim or max(width, 64)
-        mapping = TrackedMapping(latent_dim, style_dim or latent_dim, mapping_layers, num_classes)
-        return (
-            Generator(mapping, bands, widths, channels, kernel, rotates, clamp),
-            Discriminator(sizes, d_widths, channels, num_classes, deviation_group, residual, discriminator),
+        mapping = latent_dim, style_dim or latent_dim, mapping_layers, num_classes
+        return Blueprint(
+            lambda: Generator(TrackedMapping(*mapping), bands, widths, channels, kernel, rotates, clamp),
+            lambda: Discriminator(sizes, d_widths, channels, num_classes, deviation_group, residual, discriminator),
         )
 
     build.__doc__ = summary

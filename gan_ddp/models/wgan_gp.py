@@ -5,6 +5,7 @@ The penalty is on each sample's own gradient, so the critic has no batch norm.
 
 from torch import nn
 
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models.layers import tapered_widths
 from gan_ddp.models.pyramid import pyramid
@@ -18,13 +19,13 @@ def build(
     width: PositiveCount = 128,
     latent_dim: PositiveCount = 128,
     taper_from: PositiveCount = 32,
-) -> tuple[nn.Module, nn.Module]:
+) -> Blueprint:
     """A ResNet with batch norm in G, and a critic without normalisation."""
     sizes = pyramid("wgan_gp", resolution)
     widths = tapered_widths(sizes.nominal_side, width, taper_from)
-    generator = Generator(latent_dim, widths, channels, num_classes, sizes.base)
-    # The critic pools down to twice the base, where it has two more blocks.
-    critic = Discriminator(widths[::-1], len(widths) - 2, channels, num_classes, average=True)
-    initialise(generator)
-    initialise(critic)
-    return generator, critic
+    return Blueprint(
+        lambda: Generator(latent_dim, widths, channels, num_classes, sizes.base),
+        # The critic pools down to twice the base, where it has two more blocks.
+        lambda: Discriminator(widths[::-1], len(widths) - 2, channels, num_classes, average=True),
+        initialise,
+    )

@@ -225,11 +225,11 @@ class Scene:
     def generate_with_styles(self, latents: Tensor, every: int = 1) -> tuple[Tensor, Tensor]:
         """Images, and the styles that made them, for every n-th latent. Without styles, the latents stand in."""
         latents, labels = latents[::every], None if self.batch.labels is None else self.batch.labels[::every]
+        latents = latents.detach().requires_grad_()  # Or the styles of a frozen mapping net would have no gradient.
         if returns_styles(self.generator):
             images, styles = call(self.generator, latents, labels, return_styles=True)
         else:
-            styles = latents.detach().requires_grad_()
-            images = call(self.generator, styles, labels)
+            images, styles = call(self.generator, latents, labels), latents
         return widen(images), styles
 
     @cached_property

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import torch
 
 from gan_ddp.config.migrations import migrate_checkpoint
+from gan_ddp.config.schema import ROLES
 from gan_ddp.errors import UserError
 from gan_ddp.pickles import load_torch
 from gan_ddp.runs.spool import Spool, release_spooled
@@ -18,6 +19,7 @@ from gan_ddp.runs.spool import Spool, release_spooled
 FORMAT_VERSION = 3
 PARTIAL_SUFFIX = ".partial"
 BEST = "best.pt"
+FURTHER_NET = "net/"
 
 
 class DamagedCheckpoint(UserError):
@@ -121,6 +123,11 @@ def read_newest(run_dir: Path, read: Callable[[Path], dict[str, Any]] = read_che
     if best is not None and (state is None or best.get("step", 0) > state.get("step", 0)):
         path, state = best_path, best
     return Newest(path, state, best, damaged)
+
+
+def net_key(name: str) -> str:
+    """Where a checkpoint holds that net."""
+    return name if name in ROLES else FURTHER_NET + name
 
 
 def step_name(step: int, suffix: str) -> str:

@@ -1,6 +1,6 @@
 """What has to be known about a pair of nets, beside their weights, to build and use them again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from gan_ddp.config.interpolation import resolved
 from gan_ddp.config.registry import is_import_path
-from gan_ddp.config.schema import LONGEST_SIDE, CheckedResolution
+from gan_ddp.config.schema import LONGEST_SIDE, ROLES, CheckedResolution, ModelConfig, NetConfig
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, suggest
 from gan_ddp.evaluation.calibration import Inputs
-from gan_ddp.models import get_model
+from gan_ddp.models.registry import build_nets
 from gan_ddp.models.sizing import count_numbers
 
 _PAIRING_KEYS = ("side_by_side", "input_channels", "label_maps", "jitter", "held_out")
@@ -25,8 +25,9 @@ class Description(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    name: str
+    name: str  # Of the model that gives G.
     args: dict[str, Any]
+    discriminator: dict[str, Any] | None = None  # D's name and args, where the two nets were named apart.
     resolution: CheckedResolution
     channels: PositiveInt | None
     class_names: list[str]  # Empty for an unconditional model.
@@ -52,16 +53,18 @@ class Description(BaseModel):
             raise ValueError("that is no shape of an image")
         if not isinstance(self.task.get("name"), str):
             raise ValueError("the task has no name")
+        if self.discriminator is not None and NetConfig(**self.discriminator).model_dump() != self.discriminator:
+            raise ValueError("the discriminator needs a name and args")
         return self
 
     @classmethod
     def of_checkpoint(cls, checkpoint: dict[str, Any]) -> "Description":
         config = checkpoint["config"]
         model, wanted, found = config["model"], config["data"], checkpoint["data"]
-        own = checkpoint.get("supplied", {})
+        own, nets = checkpoint.get("supplied", {}), ModelConfig(**model)
         return cls(
-            name=model["name"],
-            args=model["args"],
+            **nets.of("generator").model_dump(),
+            discriminator=nets.of("discriminator").model_dump() if nets.generator or nets.discriminator else None,
             resolution=wanted["resolution"],
             channels=wanted["channels"],
             class_names=found["class_names"] if wanted["conditional"] else [],
@@ -79,29 +82,29 @@ class Description(BaseModel):
             recipe=config["run"].get("recorded_recipe"),
         )
 
-    def build(self, trust_code: bool, num_classes: int | None = None) -> tuple[nn.Module, nn.Module]:
-        """G and D with fresh weights."""
+    def build(self, trust_code: bool, role: str = "generator", num_classes: int | None = None) -> nn.Module:
+        """One net, with fresh weights."""
         if self.supplied:
             raise UserError(
                 f"This model's generator, a {self.supplied}, was passed to gan_ddp.train, so only your code can build "
                 "it. Load its weights in Python: gan_ddp.load_generator(MODEL, generator=G)."
             )
-        require_trust(self.name, trust_code)
+        config, classes = self._net(role), len(self.class_names) if num_classes is None else num_classes
+        require_trust(config.name, trust_code)
         with private_randomness(0):
-            return get_model(
-                self.name,
-                resolution=self.resolution,
-                channels=self.channels or 1,
-                num_classes=len(self.class_names) if num_classes is None else num_classes,
-                **resolved(self.args),
-            )
+            return build_nets(config, [role], self.resolution, self.channels or 1, classes)[role]
 
     def require_room_in(self, path: Path) -> None:
         """A file holds G's weights, so it cannot describe much larger nets. A user's own are a matter of trust."""
-        if not (self.supplied or is_import_path(self.name)):
-            shape = self.resolution, self.channels or 1, len(self.class_names)
-            if count_numbers(self.name, *shape, resolved(self.args)) > 4 * path.stat().st_size + _ROOM_FOR_D:
-                raise UserError(f"{path} is damaged: it describes nets that are far larger than the file.")
+        shape = self.resolution, self.channels or 1, len(self.class_names)
+        nets = {role: self._net(role) for role in ROLES if not self.supplied}
+        count = sum(count_numbers(net, role, *shape) for role, net in nets.items() if not is_import_path(net.name))
+        if count > 4 * path.stat().st_size + _ROOM_FOR_D:
+            raise UserError(f"{path} is damaged: it describes nets that are far larger than the file.")
+
+    def _net(self, role: str) -> NetConfig:
+        section = role == "discriminator" and self.discriminator or {"name": self.name, "args": self.args}
+        return NetConfig(name=section["name"], args=resolved(section["args"]))
 
     def find_class(self, name_or_index: str | None) -> int | None:
         """The label of a class. A name comes first, as names may be numbers."""
@@ -126,6 +129,7 @@ class StoredModel:
     discriminator: dict[str, Tensor] | None = None
     discriminator_problem: str | None = None  # Why one that the file does hold could not be read.
     augment_probability: float | None = None  # Where another trainer's ADA had got to.
+    further_nets: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     calibration: Inputs | None = None  # Set if G has the live net's statistics: the inputs to measure its own on.
 
 

@@ -1,13 +1,13 @@
 """Starting a new run from an old model's weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
 from torch import Tensor, nn
 
 from gan_ddp import console
-from gan_ddp.config.schema import spelled
+from gan_ddp.config.schema import ROLES, spelled
 from gan_ddp.errors import UserError
 from gan_ddp.models.soundness import require_finite
 from gan_ddp.objectives.augmentation import AdaptiveAugmentation
@@ -27,13 +27,12 @@ class _ClassAxis:
 
 def initialise_from(
     model: str,
-    generator: nn.Module,
-    discriminator: nn.Module,
+    nets: Mapping[str, nn.Module],
     class_names: list[str],
     trust_code: bool,
     augment: nn.Module | None = None,
 ) -> None:
-    """Copy the weights that fit into two new nets, and report the rest. Classes are matched by name.
+    """Copy the weights that fit into the new nets, and report the rest. Classes are matched by name.
 
     If `augment` is ADA, it goes on from the probability that the model's own had reached.
     """
@@ -41,13 +40,16 @@ def initialise_from(
     if isinstance(augment, AdaptiveAugmentation) and augment.final_probability is None:
         augment.p.fill_(stored.augment_probability or augment.probability)
     old_names = stored.description.class_names
-    class_axes = cache(lambda: _find_class_axes(stored.description, trust_code))
+    class_axes = cache(lambda role: _find_class_axes(stored.description, role, trust_code))
+    generator, olds = nets["generator"], {"generator": stored.generator, "discriminator": stored.discriminator}
+    old_states = {role: state for role, state in (olds | stored.further_nets).items() if role in nets and state}
 
     def carry_over(role: str, net: nn.Module, old_state: dict[str, Tensor]) -> list[str]:
         def convert(name: str, old: Tensor, new: Tensor) -> Tensor | None:
             if old.shape == new.shape and old_names in ([], class_names):
                 return old
-            return _move_classes(old, new, class_axes()[role].get(name), old_names, class_names)
+            place = class_axes(role).get(name) if old_names or class_names else None
+            return _move_classes(old, new, place, old_names, class_names)
 
         missed = _load_what_fits(net, old_state, convert)
         require_finite(net, f"the {role} in {model}")
@@ -61,21 +63,20 @@ def initialise_from(
             f"model.args={description.args} and data.resolution={spelled(description.resolution)}: set those, "
             "or remove run.init_from."
         )
-    if stored.discriminator is not None:
-        missed["discriminator"] = carry_over("discriminator", discriminator, stored.discriminator)
+    missed |= {role: carry_over(role, nets[role], state) for role, state in old_states.items() if role not in missed}
 
     step = stored.description.step
     console.say(f"Starting from the weights of {model}{f', at its step {step}' if step else ''}.")
     for role, names in missed.items():
         if names:
             console.warn(f"Not loaded into the {role}, being absent or of another shape: {_some(names)}.")
-    for net, old_state in [(generator, stored.generator), (discriminator, stored.discriminator or {})]:
-        if homeless := sorted(old_state.keys() - net.state_dict().keys()):
+    for role, old_state in old_states.items():
+        if homeless := sorted(old_state.keys() - nets[role].state_dict().keys()):
             console.warn(f"Not loaded, as the new nets have no place for them: {_some(homeless)}.")
     if problem := stored.discriminator_problem:
         console.warn(f"The discriminator starts from random weights. That of {model} cannot be used: {problem}")
     elif stored.discriminator is None:
-        console.warn(f"{model} holds no discriminator, so that starts from random weights.")
+        console.warn(f"{model} holds no discriminator, so that starts from random weights. train.d_warmup_steps lets it catch up first.")
     if old_names and (new_classes := [name for name in class_names if name not in old_names]):
         console.warn(f"Not loaded: the class weights of {_some(new_classes)}, which {model} does not have.")
 
@@ -95,18 +96,17 @@ def _load_what_fits(
     return missed
 
 
-def _find_class_axes(description: Description, trust_code: bool) -> dict[str, dict[str, _ClassAxis]]:
-    """Build the old nets with two classes and with three, and see what grows. That works for any architecture."""
-    found: dict[str, dict[str, _ClassAxis]] = {"generator": {}, "discriminator": {}}
-    if description.supplied:
-        return found
-    for role, two, three in zip(found, description.build(trust_code, 2), description.build(trust_code, 3), strict=True):
-        larger = three.state_dict()
-        for name, tensor in two.state_dict().items():
-            for axis, size in enumerate(() if nn.parameter.is_lazy(tensor) else tensor.shape):
-                if larger[name].shape[axis] == size + 1:
-                    found[role][name] = _ClassAxis(axis, size - 2)
-    return found
+def _find_class_axes(description: Description, role: str, trust_code: bool) -> dict[str, _ClassAxis]:
+    """Build the old net with two classes and with three, and see what grows. That works for any architecture."""
+    if description.supplied or role not in ROLES:
+        return {}
+    two, three = (description.build(trust_code, role, classes).state_dict() for classes in (2, 3))
+    return {
+        name: _ClassAxis(axis, size - 2)
+        for name, tensor in two.items()
+        for axis, size in enumerate(() if nn.parameter.is_lazy(tensor) else tensor.shape)
+        if three[name].shape[axis] == size + 1
+    }
 
 
 def _move_classes(
@@ -132,36 +132,3 @@ def _move_classes(
 def _some(names: list[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
-
-
-def freeze_first_layers(discriminator: nn.Module, count: int) -> None:
-    """Freeze-D (Mo et al., 2020): stop training the first `count` layers, in the order in which D defines them."""
-    if count == 0:
-        return
-    layers = _layers(discriminator)
-    if count >= len(layers):
-        raise UserError(
-            f"run.freeze_d_layers is {count}, and the discriminator has {len(layers)} layers. "
-            f"Leave at least one to train: set {len(layers) - 1} or fewer."
-        )
-    for layer in layers[:count]:
-        for parameter in layer:
-            parameter.requires_grad_(False)
-
-
-def _layers(net: nn.Module) -> list[list[nn.Parameter]]:
-    """Each weight matrix or kernel, with its bias and the normalisation that follows it."""
-    by_module: dict[str, list[nn.Parameter]] = {}
-    for name, parameter in net.named_parameters():
-        # Spectral norm moves a layer's weight into a child module.
-        owner = name.rpartition(".")[0].partition(".parametrizations.")[0]
-        by_module.setdefault(owner, []).append(parameter)
-    embeddings = {name for name, module in net.named_modules() if isinstance(module, nn.Embedding)}
-    layers: list[list[nn.Parameter]] = []
-    for owner, parameters in by_module.items():
-        if owner in embeddings:  # New classes must stay free to learn.
-            continue
-        if not layers or any(parameter.ndim > 1 for parameter in parameters):
-            layers.append([])
-        layers[-1] += parameters
-    return layers

@@ -15,7 +15,7 @@ from gan_ddp.data.pixels import contiguous_inputs
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.calibration import calibrate_on
 from gan_ddp.models.soundness import require_finite
-from gan_ddp.runs.checkpoint_file import DamagedCheckpoint, read_checkpoint, read_newest
+from gan_ddp.runs.checkpoint_file import FURTHER_NET, DamagedCheckpoint, read_checkpoint, read_newest
 from gan_ddp.stored.description import Description, StoredModel
 from gan_ddp.stored.esrgan_weights import read_esrgan
 from gan_ddp.stored.export_file import read_export
@@ -66,7 +66,7 @@ def load_generator(
 
 def load_model(model: str | os.PathLike[str], trust_code: bool = False, device: torch.device | str = "cpu") -> Model:
     stored = read_model(model)
-    generator = _with_weights(stored.description.build(trust_code)[0], stored, model)
+    generator = _with_weights(stored.description.build(trust_code), stored, model)
     if is_import_path(stored.description.name):  # It may call `view`.
         contiguous_inputs(generator)
     generator = _calibrated(generator.to(device).requires_grad_(False), stored, model)
@@ -164,6 +164,7 @@ def _read_run(folder: Path) -> StoredModel | None:
 def _of_checkpoint(path: Path, state: dict[str, Any]) -> StoredModel:
     try:
         weights = state["generator_ema"], state["discriminator"]
-        return StoredModel(Description.of_checkpoint(state), *weights, calibration=state.get("calibration"))
+        further = {key.removeprefix(FURTHER_NET): each for key, each in state.items() if key.startswith(FURTHER_NET)}
+        return StoredModel(Description.of_checkpoint(state), *weights, further_nets=further, calibration=state.get("calibration"))
     except (KeyError, TypeError, AttributeError, ValidationError) as error:
         raise UserError(f"{path} does not describe a model. Give a checkpoint that gan_ddp wrote.") from error

@@ -1,6 +1,7 @@
 """What a launch's configuration takes from the run that it resumes, or from the model that it starts from."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from gan_ddp.config.interpolation import escaped
 from gan_ddp.config.loading import Precedent, Request
 from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes, read_recipe
 from gan_ddp.config.registry import import_paths, is_import_path
-from gan_ddp.config.schema import Config, ModelConfig
+from gan_ddp.config.schema import ROLES, Config, ModelConfig
 from gan_ddp.config.stored import flatten, put_references, to_plain
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, listing
@@ -26,20 +27,19 @@ from gan_ddp.tasks import TASKS
 _SHAPING = ("name", "scale", "latent_dim")  # A built-in task's other arguments are the recipe's to choose.
 
 
-def settle(config: Config, world: Group, own_generator: bool = False, own_discriminator: bool = False) -> Config:
+def settle(config: Config, world: Group, own_nets: Collection[str] = ()) -> Config:
     """All ranks call this. Only the leader looks at files, and nothing is written."""
     world.together(lambda: _check_file_names(config))
-    request: Request | None = config._request
-    if request is None or request.resolve() != config:  # It was made or changed in Python, so all of it is the user's.
-        values = put_references(escaped(config.model_dump(mode="json", exclude_unset=True)), config)
-        request = Request(None, values, [], config.run.dir)
-    run_dir = put_references({"run": {"dir": escaped(config.run.dir)}}, config)
-    request = replace(request, overrides=[*request.overrides, run_dir])
-    precedent = world.on_leader(lambda: _of_run(config, request) or _of_model(config, request, own_generator))
-    if (own_generator or own_discriminator) and config.run.recorded_recipe == DEFAULT_RECIPE:
-        # Its nets work only as a pair.
-        precedent = replace(precedent, settings=[{"model": {"name": ModelConfig().name}}, *precedent.settings])
-    return world.together(lambda: request.resolve(precedent))
+    request = replace(Request.of(config), has_own_nets=bool(set(own_nets) & set(ROLES)))
+    precedent = world.on_leader(lambda: _of_run(config, request) or _of_model(config, request, "generator" in own_nets))
+    settled = world.together(lambda: request.resolve(precedent))
+    if precedent.is_whole:
+        for path in sorted(import_paths(settled) - import_paths(config)):
+            require_trust(path, config.run.trust_code)
+        if config.run.recorded_recipe == settled.run.recorded_recipe and settled.run.init_from is None:
+            asked = request.resolve() if request.has_own_nets else config
+            _say_what_is_kept(flatten(to_plain(asked)), flatten(to_plain(settled)))
+    return settled
 
 
 def _check_file_names(config: Config) -> None:
@@ -56,13 +56,7 @@ def _of_run(config: Config, request: Request) -> Precedent | None:
         return None
     if _is_of_another_recipe(stored, request.recipe, config):
         return Precedent()  # All of it is then a change, to be taken or refused.
-    precedent = Precedent(settings=[without_launch_keys(stored)], is_whole=True)
-    resumed = request.resolve(precedent)
-    for path in sorted(import_paths(resumed) - import_paths(config)):
-        require_trust(path, config.run.trust_code)
-    if config.run.recorded_recipe == resumed.run.recorded_recipe and resumed.run.init_from is None:
-        _say_what_is_kept(flatten(to_plain(config)), flatten(to_plain(resumed)))
-    return precedent
+    return Precedent(settings=[without_launch_keys(stored)], is_whole=True)
 
 
 def _stored_config(folder: Path) -> dict[str, Any] | None:
@@ -80,11 +74,11 @@ def _is_of_another_recipe(stored: dict[str, Any], named: str | None, config: Con
 
 def _say_what_is_kept(asked: dict[str, Any], resumed: dict[str, Any]) -> None:
     """An override that is left out, or a recipe that has changed, would otherwise go unnoticed."""
-    settled = ("data.channels", "run.", *(f"model.args.{name}" for name in IMPLIED))
+    settled = ("data.channels", "train.channels_last", "run.", "optim.", *(f"args.{name}" for name in IMPLIED))
     kept = [
         f"{key}={value}"
         for key, value in resumed.items()
-        if value != asked.get(key) and not (key.startswith(settled) and asked.get(key) is None)
+        if value != asked.get(key) and not (asked.get(key) is None and any(each in key for each in settled))
     ]
     if kept:
         console.say(f"The run keeps its own {listing(kept)}. An override changes a setting.")
@@ -115,7 +109,7 @@ def _as_config(model: Description) -> dict[str, Any]:
         "conditional": None if model.class_names else False,
     }
     args = {key: value for key, value in model.args.items() if key not in IMPLIED or model.task["name"] == "generate"}
-    return {"model": {"name": model.name, "args": args}, "task": model.task, "data": data}
+    return {"model": {"name": model.name, "args": args, "discriminator": model.discriminator}, "task": model.task, "data": data}
 
 
 def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request: Request) -> Precedent:
@@ -123,15 +117,23 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
     name, task = stored["model"]["name"], stored["task"]
     is_dcgan = name == ModelConfig().name  # Which a file implies, and which the default recipe had in version 0.1.0.
     names_others = request.recipe is not None and not (is_dcgan and request.recipe == DEFAULT_RECIPE)
-    if chosen := names_others or request.sets("model.name") or (is_dcgan and request.file is not None):
-        if name != config.model.name:
+    names_others = names_others or request.sets("model.name") or config.model.generator is not None
+    if chosen := names_others or (is_dcgan and request.file is not None):
+        if name != config.model.of("generator").name:
             return Precedent()
     else:
         require_trust(name, config.run.trust_code)
 
     data = {key: stored["data"][key] for key in ("resolution", "channels", "input_channels", "conditional")}
     # The recipe's arguments go first: one that the model lacks had its default.
-    settings = [{"model": {"name": name, "args": {}}}, {"model": {"args": stored["model"]["args"]}, "data": data}]
+    own, beside = {"name": name, "args": stored["model"]["args"]}, stored["model"]["discriminator"]
+    if beside or config.model.generator:
+        settings = [{"model": {"generator": own}, "data": data}]
+    else:
+        settings = [{"model": {"name": name, "args": {}}}, {"model": own, "data": data}]
+    if beside and config.model.discriminator is None:
+        require_trust(beside["name"], config.run.trust_code)
+        settings.append({"model": {"discriminator": beside}})
     if task["name"] == config.task.name or not (chosen or request.sets("task.name")):
         if task["name"] in TASKS.names():
             settings.append({"task": {key: task[key] for key in _SHAPING if key in task}})

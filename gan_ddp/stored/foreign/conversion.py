@@ -69,12 +69,12 @@ def convert(
         step=0,
         numpy_seeds=True,
     )
-    g_state, d_state, problem = generator.state_for(_outline(description)[0]), None, None
+    g_state, d_state, problem = generator.state_for(_outline(description, "generator")), None, None
     try:
         if discriminator:
             plan = discriminator()
             whole = description.model_copy(update={"args": description.args | plan.args})
-            d_state, description = plan.state_for(_outline(whole)[1]), whole
+            d_state, description = plan.state_for(_outline(whole, "discriminator")), whole
     except Exception as error:
         problem = reason_of(error)
     return StoredModel(description, g_state, d_state, problem, _probability(augment_probability))
@@ -97,9 +97,9 @@ def width_arguments(
     return {"width": width, "taper_from": _TAPERS[0], "widths": widths}
 
 
-def _outline(description: Description) -> tuple[nn.Module, nn.Module]:
+def _outline(description: Description, role: str) -> nn.Module:
     with torch.device("meta"):
-        return description.build(trust_code=False)
+        return description.build(trust_code=False, role=role)
 
 
 def _probability(value: Any) -> float | None:
