@@ -19,9 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import gan_ddp
 from gan_ddp.config.schema import Config
 from gan_ddp.models import get_model
-from gan_ddp.objectives.objective import Objective
 from gan_ddp.training.machine import Precision
-from gan_ddp.training.trainer import plan_phases
 
 RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if torch.cuda.is_available() else "cpu")
@@ -87,22 +85,6 @@ def lightning(config: Config) -> None:
         return loss
 
     fit(config, [G, D], step)
-
-
-def lightning_zoo(config: Config) -> None:
-    """The same loop over a recipe's own nets, losses, penalties and augmentation. D's steps share one batch."""
-    G, D = get_model(config.model.name, config.data.resolution, 3, 10 * config.data.conditional, **config.model.args)
-    objective = Objective(config.loss, config.augment, config.data.resolution, config.train.batch_size)
-    phases, steps = plan_phases(G, D, objective, config.train), itertools.count(1)
-
-    def step(batch: list[Tensor], update: Callable[..., Tensor]) -> Tensor:
-        reals, labels, number = batch[0] / 127.5 - 1, batch[1] if config.data.conditional else None, next(steps)
-        for phase in (phase for phase in phases if number % phase.every == 0):
-            inputs = gan_ddp.Batch(reals, torch.randn(len(reals), G.latent_dim, device=reals.device), labels)
-            loss = update(phase.role, lambda phase=phase, inputs=inputs: phase.operation(inputs).loss)
-        return loss
-
-    fit(config, [G, D, objective], step)
 
 
 def fit(config: Config, parts: list[nn.Module], step: Callable[..., Tensor]) -> None:
@@ -271,10 +253,7 @@ def convolution(config: Config) -> None:
 
 
 def main() -> None:
-    peers = {
-        peer.__name__: peer
-        for peer in (lightning, lightning_zoo, naive, eager, eager_images, sharing_images, convolution)
-    }
+    peers = {peer.__name__: peer for peer in (lightning, naive, eager, eager_images, sharing_images, convolution)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=peers)
     parser.add_argument("--config")

@@ -66,7 +66,8 @@ def check_arguments(
 
 
 def _takes_anything(factory: Callable[..., Any]) -> bool:
-    if inspect.isclass(factory) and factory.__init__.__qualname__ == "Module.__init__":
+    definer = next((kind for kind in getattr(factory, "__mro__", ()) if "__init__" in vars(kind)), None)
+    if definer is not None and definer.__module__ == "torch.nn.modules.module":
         return False  # It declares **kwargs only to reject them.
     return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
 
