@@ -12,7 +12,6 @@ from pydantic import (
     PrivateAttr,
     ValidationError,
     field_validator,
-    model_validator,
 )
 from pydantic_core import PydanticCustomError
 
@@ -269,17 +268,6 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     _request: Any = PrivateAttr(None)  # The `loading.Request` that it came from, which tells the user's values apart.
     _references: Any = PrivateAttr({})  # By path: each value that the environment gave, and the `${...}` for it.
-
-    @model_validator(mode="before")
-    @classmethod
-    def _choose_features(cls, values: Any) -> Any:
-        """`eval.features=auto` is a network that the run does not train against, which would flatter its scores."""
-        with suppress(KeyError, TypeError, AttributeError):  # Validation names what is wrong with the sections.
-            if values["eval"]["features"] == "auto":
-                parts = values.get("model", {}).get("args", {}), values.get("task", {})
-                features = "resnet18" if any(part.get("backbone") == "dinov2" for part in parts) else "dinov2"
-                return values | {"eval": values["eval"] | {"features": features}}
-        return values
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and dict(self) == dict(other)

@@ -71,7 +71,8 @@ def explain(error: Exception, rank: int, last_words: "LastWords | None", timeout
             return error
         return PeerLost(
             f"Rank {rank} lost contact with another rank, which died or did not answer within "
-            f"{timeout.total_seconds():g} s (train.timeout_seconds). Launch the same command again to resume."
+            f"{timeout.total_seconds():g} s (train.timeout_seconds). Launch the same command again to resume. "
+            "If a net of your own skips a batch norm on some passes, set train.sync_batchnorm=false."
         )
     if not isinstance(error, UserError | TrainingError):  # Its traceback is what helps.
         error.add_note(f"This happened on rank {rank}, on {own.host}.")

@@ -204,7 +204,7 @@ class GeneratorOperation(_Operation):
         return {"loss/g": weight * adversarial} | {f"loss/{name}": term for name, term in further.items()}
 
     def _generate(self, G: Net, batch: Batch) -> Any:
-        return self._made_or_kept(G, batch)
+        return self._made_or_kept(G.given(observe=True) if batch.keep_fakes and observes_batches(G) else G, batch)
 
 
 class PretrainingOperation(GeneratorOperation):

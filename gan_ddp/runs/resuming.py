@@ -1,5 +1,6 @@
 """Which changes to the configuration a run can take when it resumes."""
 
+import hashlib
 import shlex
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -40,6 +41,16 @@ def without_launch_keys(stored: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def digest_references(config: Config) -> dict[str, str]:
+    """By key, for the environment's text that must not change. The hash is slow, as the text may be a secret."""
+    texts = {".".join(map(str, place)): repr(value) for place, (value, _) in config._references.items()}
+    return {
+        key: hashlib.scrypt(text.encode(), salt=key.encode(), n=2**14, r=8, p=1, dklen=4).hex()
+        for key, text in texts.items()
+        if any(fnmatchcase(key, fixed) for fixed in _FIXED)
+    }
+
+
 def list_changes(stored: dict[str, Any], config: Config) -> dict[str, str]:
     """By key. A key that is newer than the stored configuration had its default."""
     before, now = flatten(Config().model_dump(mode="json")) | flatten(stored), flatten(to_plain(config))
@@ -57,6 +68,9 @@ def check_changes(
     """Refuse a change that would spoil the run, and describe the harmless ones."""
     changes, now = list_changes(checkpoint["config"], config), flatten(header["config"])
     spoiling = [change for key, change in changes.items() if any(fnmatchcase(key, fixed) for fixed in _FIXED)]
+    for key, digest in header["references"].items():
+        if checkpoint.get("references", {}).get(key, digest) != digest:
+            spoiling.append(f"{key}: the environment gives it another value")
     if "run.init_from" in changes and now["run.init_from"] is not None:
         spoiling.append(changes["run.init_from"])
     for part in ("generator", "discriminator", "task"):

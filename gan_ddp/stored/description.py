@@ -93,15 +93,22 @@ class Description(BaseModel):
                 resolution=self.resolution,
                 channels=self.channels or 1,
                 num_classes=len(self.class_names) if num_classes is None else num_classes,
-                **resolved(self.args),
+                **self._arguments(),
             )
 
     def require_room_in(self, path: Path) -> None:
         """A file holds G's weights, so it cannot describe much larger nets. A user's own are a matter of trust."""
         if not (self.supplied or is_import_path(self.name)):
             shape = self.resolution, self.channels or 1, len(self.class_names)
-            if count_numbers(self.name, *shape, resolved(self.args)) > 4 * path.stat().st_size + _ROOM_FOR_D:
+            if count_numbers(self.name, *shape, self._arguments()) > 4 * path.stat().st_size + _ROOM_FOR_D:
                 raise UserError(f"{path} is damaged: it describes nets that are far larger than the file.")
+
+    def _arguments(self) -> dict[str, Any]:
+        """The zoo reads a backbone only to train, so its path need not be in this environment."""
+        needed = {
+            key: each for key, each in self.args.items() if key != "backbone_weights" or is_import_path(self.name)
+        }
+        return resolved(needed)
 
     def find_class(self, name_or_index: str | None) -> int | None:
         """The label of a class. A name comes first, as names may be numbers."""

@@ -120,7 +120,8 @@ def assemble(
     guard = SkipGuard(parts.nets.values(), parts.objective, train.max_skipped_steps)
     steps = train.steps if strategy.keeps_records else math.inf  # A worker goes on until its server says stop.
     synchronised = parts.findings.in_step if train.sync_batchnorm and workers and workers.size > 1 else []
-    norms = [layer for role in synchronised for layer in batch_norms_in(parts.nets[role])]
+    owners: dict[Any, nn.Module] = {**parts.nets, "objective": parts.objective}
+    norms = [layer for name in synchronised for layer in batch_norms_in(owners[name])]
     return Trainer(
         phases, strategy, feed, parts.objective, parts.schedule, ema, guard, Statistics(), precision, steps, norms
     )
@@ -156,6 +157,8 @@ def prepare(
     if config.data.conditional is None:
         config = _changed(config, "data", conditional=bool(data.class_names))
     num_classes = len(data.class_names) if config.data.conditional else 0
+    if config.eval.features == "auto":
+        config = _changed(config, "eval", features=_independent_features(config) if data.is_images else "pixels")
     if config.data.channels is None:
         channels = 1 if len(data.item_shape) == 3 and data.item_shape[0] == 1 else 3
         config = _changed(config, "data", channels=channels)
@@ -194,7 +197,7 @@ def prepare(
 
     spare, findings = world.together(trial)
     findings.faults = world.share(findings.faults)
-    findings.in_step = [role for role in ROLES if not world.any(findings.habits[role].picks_its_path)]
+    findings.in_step = [name for name, habits in findings.habits.items() if not world.any(habits.picks_its_path)]
     if world.any(not findings.channels_last):
         config = _changed(config, "train", channels_last=False)
     originals = own_nets if sharded else {}  # Sharding cannot be undone, so copies are trained.
@@ -231,6 +234,12 @@ def _update_originals(parts: Components) -> None:
 
 def _changed(config: Config, section: str, **values: object) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
+
+
+def _independent_features(config: Config) -> str:
+    """A network that the run trains against would flatter its scores."""
+    backbones = config.model.args.get("backbone"), config.task.arguments.get("backbone")
+    return "resnet18" if "dinov2" in backbones else "dinov2"
 
 
 def _with_settled_task(config: Config, task: Task, world: Group) -> Config:

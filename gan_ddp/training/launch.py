@@ -29,7 +29,7 @@ from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.runs.data_record import record_files
 from gan_ddp.runs.folder import RunFolder
 from gan_ddp.runs.journal import Journal
-from gan_ddp.runs.resuming import check_changes
+from gan_ddp.runs.resuming import check_changes, digest_references
 from gan_ddp.stored.fine_tuning import initialise_from
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.registry import build_strategy
@@ -109,6 +109,7 @@ class Launch:
         scorer = self._scorer(parts, strategy)
         header: dict[str, Any] = {
             "config": to_plain(config),
+            "references": digest_references(config),
             "data": parts.data.describe(),
             "supplied": self._supplied.class_names(),
         }

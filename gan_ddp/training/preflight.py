@@ -46,8 +46,8 @@ class Findings:
     blurs: list[blurring.Call] = field(default_factory=list)
     anatomies: dict[Role, Anatomy] = field(default_factory=dict)
     endings: dict[Role, Ending | None] = field(default_factory=dict)
-    habits: dict[Role, Habits] = field(default_factory=dict)
-    in_step: list[Role] = field(default_factory=list)  # The nets that take the same path on all ranks.
+    habits: dict[str, Habits] = field(default_factory=dict)  # Of each net, and of the "objective".
+    in_step: list[str] = field(default_factory=list)  # The nets that take the same path on all ranks.
     faults: list[str] = field(default_factory=list)  # The run could go on with them, and would learn badly.
     unreached: list[str] = field(default_factory=list)  # Weights that no loss of the trial depended on.
 
@@ -147,7 +147,9 @@ def try_out(
             with torch.no_grad():
                 findings.task_metrics = list(task.metrics(task.infer(generator, prepared), prepared))
             findings.anatomies = {role: Anatomy() for role in nets if survey}
-            _run_phases(phases, nets, objective, batch, precision, findings)
+            with watching_habits(objective, precision.device) as findings.habits["objective"]:
+                _run_phases(phases, nets, objective, batch, precision, findings)
+            findings.habits["objective"].batch_norms = 0  # Those of the nets were counted too.
             return findings
     except Exception as error:
         # A net that calls `view` on images or feature maps works only in the ordinary layout.

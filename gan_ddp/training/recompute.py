@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from gan_ddp.contracts import takes_parts
 from gan_ddp.strategies.anatomy import Anatomy
+from gan_ddp.torch_internals import BatchNorm
 
 _LISTS = nn.Sequential | nn.ModuleList | nn.ModuleDict
 
@@ -44,8 +45,10 @@ def _overridden(module: nn.Module, name: str, value: Any) -> Iterator[None]:
 
 def _outermost_blocks(module: nn.Module, anatomy: Anatomy, prefix: str = "") -> Iterator[nn.Module]:
     for name, child in module.named_children():
-        # The older spectral norm makes its weight in a hook, which a second `forward` would not run.
-        is_block = anatomy.is_block(prefix + name) and not hasattr(child, "weight_orig")
+        # A second `forward` runs no hooks: neither the older spectral norm's, nor those that synchronise batch norm.
+        is_block = anatomy.is_block(prefix + name) and not (
+            hasattr(child, "weight_orig") or isinstance(child, BatchNorm)
+        )
         if is_block and next(child.parameters(), None) is not None and not _has_list_of_blocks(child):
             yield child
         else:

@@ -60,7 +60,12 @@ def _of_run(config: Config, request: Request) -> Precedent | None:
     resumed = request.resolve(precedent)
     for path in sorted(import_paths(resumed) - import_paths(config)):
         require_trust(path, config.run.trust_code)
-    if config.run.recorded_recipe == resumed.run.recorded_recipe and resumed.run.init_from is None:
+    if resumed.run.init_from is not None:  # What followed from that model is no override of the user's.
+        followed = _follow(stored, resumed.run.recorded_recipe, config, request)
+        config = request.resolve(
+            replace(followed, settings=[{"run": {"init_from": stored["run"]["init_from"]}}, *followed.settings])
+        )
+    if config.run.recorded_recipe == resumed.run.recorded_recipe:
         _say_what_is_kept(flatten(to_plain(config)), flatten(to_plain(resumed)))
     return precedent
 
@@ -84,7 +89,9 @@ def _say_what_is_kept(asked: dict[str, Any], resumed: dict[str, Any]) -> None:
     kept = [
         f"{key}={value}"
         for key, value in resumed.items()
-        if value != asked.get(key) and not (key.startswith(settled) and asked.get(key) is None)
+        if value != asked.get(key)
+        and (key, asked.get(key)) != ("eval.features", "auto")
+        and not (key.startswith(settled) and asked.get(key) is None)
     ]
     if kept:
         console.say(f"The run keeps its own {listing(kept)}. An override changes a setting.")
@@ -120,7 +127,7 @@ def _as_config(model: Description) -> dict[str, Any]:
 
 def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request: Request) -> Precedent:
     """A user who chose a recipe or a model keeps it, and only the same model takes the stored one's arguments."""
-    name, task = stored["model"]["name"], stored["task"]
+    name, task = stored["model"]["name"], stored.get("task", {"name": "generate"})
     is_dcgan = name == ModelConfig().name  # Which a file implies, and which the default recipe had in version 0.1.0.
     names_others = request.recipe is not None and not (is_dcgan and request.recipe == DEFAULT_RECIPE)
     if chosen := names_others or request.sets("model.name") or (is_dcgan and request.file is not None):
@@ -130,7 +137,7 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
     else:
         require_trust(name, config.run.trust_code)
 
-    data = {key: stored["data"][key] for key in ("resolution", "channels", "input_channels", "conditional")}
+    data = {key: stored["data"].get(key) for key in ("resolution", "channels", "input_channels", "conditional")}
     # The recipe's arguments go first: one that the model lacks had its default.
     settings = [{"model": {"name": name, "args": {}}}, {"model": {"args": stored["model"]["args"]}, "data": data}]
     if task["name"] == config.task.name or not (chosen or request.sets("task.name")):

@@ -19,7 +19,7 @@ from gan_ddp.contracts import Role, SplitDependent
 from gan_ddp.torch_internals import BatchNorm
 from gan_ddp.training.feed import Shard
 
-_READERS = {"item", "tolist", "__bool__", "__int__", "__index__"}
+_READERS = {"item", "tolist", "numpy", "nonzero", "equal", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 
 
 @dataclass
@@ -34,8 +34,8 @@ class Habits:
 
     @property
     def picks_its_path(self) -> bool:
-        """At random, so that ranks may not meet at the same batch norm."""
-        return self.draws_in_python or (self.draws_noise and self.reads_values)
+        """By chance or by its data, so that ranks may not meet at the same batch norm."""
+        return self.draws_in_python or self.reads_values
 
 
 class _Watch(TorchFunctionMode):
@@ -44,7 +44,8 @@ class _Watch(TorchFunctionMode):
         self._habits, self.layers_running = habits, list[nn.Module]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._habits.reads_values |= getattr(func, "__name__", "") in _READERS
+        if getattr(func, "__name__", "") in _READERS:  # A plain batch norm may read its count of batches.
+            self._habits.reads_values |= all(args[0] is not each.num_batches_tracked for each in self.layers_running)
         if func is F.batch_norm and kwargs["training"]:
             self._habits.batch_norms += 1
             self._habits.batch_norm_layers += bool(self.layers_running)
@@ -73,7 +74,7 @@ def batch_norms_in(net: nn.Module) -> list[nn.Module]:
 def list_dependences(
     nets: Mapping[Role, nn.Module],
     objective: nn.Module,
-    habits: Mapping[Role, Habits],
+    habits: Mapping[str, Habits],
     takes_batch_means: bool,
     config: TrainConfig,
     shard: Shard,
@@ -92,6 +93,10 @@ def list_dependences(
             found.append(f"{name}'s batch norm, {reason}")
         if accumulates and any(is_parametrized(layer) or hasattr(layer, "weight_u") for layer in net.modules()):
             found.append(f"{name}'s spectral norm, which iterates once a micro-batch")
+    if any(layer.training for layer in batch_norms_in(objective)) and (
+        reason := _why_not_whole(habits["objective"], config.sync_batchnorm, accumulates)
+    ):
+        found.append(f"the loss's batch norm, {reason}")
     if accumulates and takes_batch_means:
         found.append("the loss's mean over the batch, which does not span micro-batches")
     for part in nn.ModuleList([*nets.values(), objective]).modules():
@@ -106,5 +111,5 @@ def _why_not_whole(habits: Habits, is_synchronised: bool, accumulates: bool) -> 
     if not is_synchronised:
         return "as train.sync_batchnorm is false"
     if habits.picks_its_path:
-        return "which stays on each rank, as the net picks its path at random"
+        return "which stays on each rank, as the code around it may branch on a value or by chance"
     return "where it calls F.batch_norm itself" if habits.batch_norm_layers < habits.batch_norms else None

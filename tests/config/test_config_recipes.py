@@ -70,6 +70,5 @@ def test_ones_own_file_may_have_them_in_any_order(tmp_path):
 
 def test_recipes_for_photos_are_scored_by_a_network_that_they_do_not_train_against():
     for recipe in ("few_photos", "stylegan2_ada", "stylegan3_t", "stylegan3_r", "r3gan", "cyclegan", "dcgan"):
-        assert values(recipe, "eval.features", "data.resolution=256") == ["dinov2"]
-    assert values("few_photos", "eval.features", "model.args.backbone=dinov2") == ["resnet18"]
+        assert values(recipe, "eval.features", "data.resolution=256") == ["auto"]
     assert values("stylegan2_ada", "eval.features") == ["pixels"]

@@ -119,7 +119,7 @@ def test_a_parquet_row_group_is_judged_from_the_footer(tmp_path, monkeypatch):
 
 def test_large_images_are_decoded_one_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "_LARGE_BYTES", 100)
-    alone, decode = threading.Lock(), scanning.decode
+    alone, decode = threading.Lock(), scanning.decode_with_size
 
     def watched(*arguments):
         assert alone.acquire(blocking=False)
@@ -127,5 +127,5 @@ def test_large_images_are_decoded_one_at_a_time(tmp_path, monkeypatch):
         alone.release()
         return decode(*arguments)
 
-    monkeypatch.setattr(scanning, "decode", watched)
+    monkeypatch.setattr(scanning, "decode_with_size", watched)
     assert len(load_dataset(write_files(tmp_path, {f"{index}.png": 100 for index in range(8)}))) == 8

@@ -169,3 +169,18 @@ def test_a_run_inside_its_data_folder_resumes_or_is_refused_at_once(tmp_path, ca
         (tmp_path / "runs/mine/metrics.jsonl").unlink()
         assert "12 of 12 images are smaller than 8 pixels" in (output := capsys.readouterr().err)
         assert "data.resolution=4 suits" in output
+
+
+def test_a_fine_tuning_run_says_what_it_keeps_and_not_what_followed_from_its_model(tmp_path, capsys):
+    options = ["train", "run.init_from=fashion", f"run.dir={tmp_path}", "eval.every=0", "train.batch_size=2"]
+    assert main([*options, "train.steps=1", "optim.generator.lr=0.05"]) == 0
+    assert main([*options, "train.steps=2"]) == 0
+    assert "keeps its own optim.generator.lr=0.05. " in capsys.readouterr().err
+
+
+def test_the_environment_cannot_change_what_a_run_is(tmp_path, capsys, monkeypatch):
+    options = ["train", *TOY, f"run.dir={tmp_path}", "loss.name=${oc.env:LOSS}"]
+    for loss, steps, status in [("hinge", 1, 0), ("hinge", 2, 0), ("least_squares", 3, 2)]:
+        monkeypatch.setenv("LOSS", loss)
+        assert main([*options, f"train.steps={steps}"]) == status
+    assert "loss.name: the environment gives it another value" in capsys.readouterr().err

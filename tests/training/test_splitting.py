@@ -35,6 +35,20 @@ class SometimesByPython(nn.BatchNorm2d):
         return super().forward(x) if random.random() < 0.5 else x
 
 
+class ByItsData(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x) if float(x.detach()[0, 0, 0, 0]) > 0 else x
+
+
+class NormedL1(gan_ddp.tasks.Generate):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(1, momentum=None)
+
+    def generator_terms(self, scene):
+        return {"normed": (self.norm(scene.fakes) - scene.reals).square().mean()}
+
+
 def nets_with(norm):
     G, D = toys.build(8, 1, 0)
     G.layers[2] = norm
@@ -50,7 +64,8 @@ class LookingAlone:
 def test_a_subclass_of_batch_norm_is_synchronised_and_a_callback_may_call_it_on_one_rank(tmp_path):
     for ranks in (1, 2):
         nets = nets_with(NormThenSquare(4))
-        job = start_python(tmp_path / str(ranks), *EXACT, ranks=ranks, callbacks=[LookingAlone()], **nets)
+        parts = {"callbacks": [LookingAlone()], "task": NormedL1(), **nets}
+        job = start_python(tmp_path / str(ranks), *EXACT, ranks=ranks, **parts)
         assert "batch norm" not in job.expect(0)
     assert_same_weights(latest(tmp_path / "2"), latest(tmp_path / "1"), 1e-8)
 
@@ -61,11 +76,21 @@ def test_a_subclass_of_batch_norm_is_synchronised_and_a_callback_may_call_it_on_
         (Functional(), "G's batch norm, where it calls F.batch_norm itself"),
         (Sometimes(4), "G's batch norm, which stays on each rank"),
         (SometimesByPython(4), "G's batch norm, which stays on each rank"),
+        (ByItsData(4), "G's batch norm, which stays on each rank"),
         (nn.Dropout(), "the noise that G draws by itself"),
     ],
 )
 def test_what_an_own_net_makes_depend_on_the_split_is_named(tmp_path, norm, named):
     assert named in start_python(tmp_path, *EXACT, "train.steps=6", ranks=2, **nets_with(norm)).expect(0)
+
+
+def test_synchronised_batch_norm_can_be_recomputed(tmp_path):
+    options = [*narrowed("dcgan"), "train={precision: fp64, steps: 2}", "eval.every=0"]
+    for ranks, recompute in [(1, "false"), (2, "true")]:
+        start_python(
+            tmp_path / str(ranks), *options, f"train.recompute={recompute}", ranks=ranks, recipe="dcgan"
+        ).expect(0)
+    assert_same_weights(latest(tmp_path / "2"), latest(tmp_path / "1"), 1e-8)
 
 
 def test_unsynchronised_batch_norm_is_named(tmp_path):
