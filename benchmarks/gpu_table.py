@@ -73,7 +73,7 @@ def measure(device: str, row: Row, columns: list[str]) -> None:
             blur = choose_blur(settings, calls, trainer.feed.shard, None, world) or blur
         cleanup.enter_context(blurring.using(blur))
         if replayed:
-            replayer = Replayer(trainer, settings, own_parts=True)
+            replayer = Replayer(trainer, settings, all_ours=True)
             cleanup.callback(replayer.close)
             replayer.start()
         warm_up(trainer)

@@ -18,13 +18,13 @@ from gan_ddp.data.batches import _Shares
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.strategies import ddp
 from gan_ddp.training.callbacks import Run
-from gan_ddp.training.checkpointing import Checkpointer
+from gan_ddp.training.callbacks.checkpointing import Checkpointer
+from gan_ddp.training.callbacks.previews import Previewer
+from gan_ddp.training.callbacks.reporting import Meter, Recorder
+from gan_ddp.training.callbacks.scoring import Scorer
 from gan_ddp.training.ema import AveragedGenerator
 from gan_ddp.training.feed import Feed
 from gan_ddp.training.guards import SkipGuard
-from gan_ddp.training.previews import Previewer
-from gan_ddp.training.reporting import Meter, Recorder
-from gan_ddp.training.scoring import Scorer
 from gan_ddp.training.statistics import Statistics
 from gan_ddp.training.trainer import Trainer
 

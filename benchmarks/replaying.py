@@ -12,7 +12,7 @@ from harness import report, step_seconds
 import gan_ddp
 from gan_ddp.distributed.world import join_world
 from gan_ddp.training.build import bare_trainer
-from gan_ddp.training.profiling import count_calls
+from gan_ddp.training.callbacks.profiling import count_calls
 from gan_ddp.training.replay import Replayer
 
 ROUNDS = 7
@@ -22,7 +22,7 @@ def main() -> None:
     config = gan_ddp.load_config(sys.argv[1], [*sys.argv[2:], "train.replay=true"])
     with join_world(config.train.device) as world, bare_trainer(config, world) as trainer:
         steps, start = max(phase.every for phase in trainer.phases), time.perf_counter()
-        Replayer(trainer, config.train, own_parts=True).start()
+        Replayer(trainer, config.train, all_ours=True).start()
         line, modes = {"start_seconds": time.perf_counter() - start}, {"eager": {}, "replayed": trainer.replayed}
         for name, trainer.replayed in modes.items():
             step_seconds(trainer, steps)

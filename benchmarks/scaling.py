@@ -18,7 +18,7 @@ def count(model: str, resolution: int) -> tuple[float, int]:
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         G, D = get_model(model, resolution)
         reals, latents = torch.empty(4, 3, resolution, resolution), torch.empty(4, G.latent_dim)
-        batch = gan_ddp.Batch(reals, latents, draws=draws, keep_fakes=True)
+        batch = gan_ddp.Batch(reals, latents, draws=draws)
         gan_ddp.DiscriminatorOperation(G, D)(batch).loss.backward()
         gan_ddp.GeneratorOperation(G, D)(batch).loss.backward()
     return counter.get_total_flops() / 4, sum(weight.nbytes for net in (G, D) for weight in net.parameters())

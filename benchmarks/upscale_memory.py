@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--tile", type=int)
     args = parser.parse_args()
 
-    generator = esrgan.build(128, 3, 0, args.width, blocks=args.blocks, add_bicubic=True)[0]
+    generator = esrgan.build(128, 3, 0, args.width, blocks=args.blocks, add_bicubic=True).generator()
     with tempfile.TemporaryDirectory() as name:
         photo, started = Path(name, "photo.jpg"), time.monotonic()
         Image.effect_mandelbrot(tuple(args.size), (-2, -1.2, 1, 1.2), 50).convert("RGB").save(photo)

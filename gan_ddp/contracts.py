@@ -2,19 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
+from types import MethodType
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from gan_ddp.distributed.group import Group
-    from gan_ddp.objectives.task import Scene
-    from gan_ddp.training.callbacks import Run
+from gan_ddp.distributed.group import Group
 
-Role = Literal["generator", "discriminator"]
 Side = Literal["real", "fake"]
-ROLES: tuple[Role, Role] = ("generator", "discriminator")
 
 
 class Generator(Protocol):
@@ -99,18 +96,20 @@ class AdversarialLoss(Protocol):
 
 
 class Regularizer(Protocol):
-    """An `nn.Module` that maps a scene to a mean penalty. Both attributes are optional."""
+    """An `nn.Module` that maps a `Scene` to a mean penalty. Both attributes are optional."""
 
-    role: Role  # The net that it trains, along with any weights of its own. By default, D.
+    role: Literal[
+        "generator", "discriminator"
+    ]  # The net that it trains, along with any weights of its own. By default, D.
     input_gradients: tuple[Side, ...]  # Those that it will ask the scene for.
 
-    def __call__(self, scene: "Scene") -> Tensor: ...
+    def __call__(self, scene: Any) -> Tensor: ...
 
 
 class Advancing(Protocol):
     """A module in a task, loss, regulariser or augmentation whose buffers move between steps."""
 
-    def advance(self, group: "Group", step: int, burn_in: float) -> dict[str, Tensor]:
+    def advance(self, group: Group, step: int, burn_in: float) -> dict[str, Tensor]:
         """Called on all ranks after each step. Returns scalars to log."""
 
 
@@ -130,24 +129,24 @@ class Stateful(Protocol):
 
 
 class Callback(Protocol):
-    """Any object with some of these methods, which are called on every rank. It may be `Stateful` too."""
+    """Any object with some of these methods, which are given the `Run` on every rank. It may be `Stateful` too."""
 
-    def on_start(self, run: "Run") -> None:
+    def on_start(self, run: Any) -> None:
         """Before the first step of each launch, and after a resumed run's state is back."""
 
-    def on_step(self, run: "Run") -> None:
+    def on_step(self, run: Any) -> None:
         """After a step and its measurements, and before its checkpoint."""
 
-    def on_evaluation(self, run: "Run") -> None:
+    def on_evaluation(self, run: Any) -> None:
         """When new scores are in `run.metrics`."""
 
-    def on_end(self, run: "Run") -> None:
+    def on_end(self, run: Any) -> None:
         """When the run has finished or stopped, and is saved."""
 
 
 def call(net: Any, x: Tensor, labels: Tensor | None, **options: Any) -> Any:
     """`net(x, labels)`, or `net(x)` where there are no labels and `forward` can do without."""
-    second = _second_parameter(net.forward)
+    second = _second_parameter(getattr(net.forward, "__func__", net.forward), inspect.ismethod(net.forward))
     if labels is None and second.default is not second.empty:
         return net(x, **options)
     if second.kind is second.KEYWORD_ONLY:
@@ -211,10 +210,11 @@ def input_gradients_of(regularizer: object) -> tuple[Side, ...]:
     return tuple(getattr(regularizer, "input_gradients", ()))
 
 
-def _second_parameter(forward: Any) -> Parameter:
+@lru_cache(maxsize=256)
+def _second_parameter(forward: Any, takes_self: bool) -> Parameter:
     """The one that takes the labels. Where there is none, a stand-in that needs no value."""
     try:
-        first, *others = inspect.signature(forward).parameters.values()
+        first, *others = inspect.signature(MethodType(forward, object) if takes_self else forward).parameters.values()
     except ValueError:  # Scripted: there is no telling.
         return Parameter("labels", Parameter.POSITIONAL_ONLY)
     if first.kind is first.VAR_POSITIONAL:

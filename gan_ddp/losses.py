@@ -1,6 +1,6 @@
 """Adversarial losses, for a loop of your own."""
 
-from gan_ddp.objectives.operations import (
+from gan_ddp.objectives.losses import (
     Hinge,
     LeastSquares,
     NonSaturating,

@@ -50,10 +50,10 @@ def check_pickle(data: Any) -> None:
 
 
 def load_torch(path: Path, map_location: Any = "cpu") -> Any:
-    """`torch.load` of tensors and plain values. It looks at neither the archive's checksums nor the nesting."""
+    """`torch.load` of tensors and plain values, with what that leaves out: the archive's checksums and the nesting."""
     with path.open("rb") as file:
         if file.read(2) == b"PK":
-            _check_archive(zipfile.ZipFile(file), path.stat().st_size)
+            _check_archive(zipfile.ZipFile(file), path.stat().st_size, with_tensors=map_location != "meta")
         else:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 check_old_torch_file(data)
@@ -73,10 +73,10 @@ def load_state_dict(path: Path) -> dict[str, Any]:
     return safetensors.torch.load_file(path) if path.suffix == ".safetensors" else dict(load_torch(path))
 
 
-def _check_archive(archive: zipfile.ZipFile, size: int) -> None:
+def _check_archive(archive: zipfile.ZipFile, size: int, with_tensors: bool) -> None:
     if (unpacked := sum(each.file_size for each in archive.infolist())) > _MOST_PACKING * size:
         raise zipfile.BadZipFile(f"it unpacks to {unpacked:,} bytes")
-    if (member := archive.testzip()) is not None:
+    if with_tensors and (member := archive.testzip()) is not None:
         raise zipfile.BadZipFile(f"wrong checksum in {member}")
     for entry in archive.infolist():
         if entry.filename.lower().endswith("data.pkl"):

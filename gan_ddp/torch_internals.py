@@ -56,6 +56,10 @@ def times_changed(tensor: Tensor) -> int:
     return tensor._version
 
 
+def copy_on_write(tensor: Tensor) -> Tensor:
+    return torch._lazy_clone(tensor)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
             sys.stdout.reconfigure(encoding="utf-8")  # In any locale, so that it reads back as a file.
         print(to_yaml(config), end="")
         return
-    from gan_ddp.training.build import Supplied
-    from gan_ddp.training.launch import Launch
+    from gan_ddp.training.callbacks.user import UserCallbacks
+    from gan_ddp.training.launch import launch
+    from gan_ddp.training.setup import Supplied
 
-    Launch(config, Supplied()).run()
+    launch(config, Supplied(), UserCallbacks([]))

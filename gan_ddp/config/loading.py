@@ -78,7 +78,7 @@ class Request:
     def of(cls, config: Config) -> "Request":
         """A configuration that was made or changed in Python is the user's in every value that it sets."""
         request, result = config._origin or (None, None)
-        if result != config.model_dump():
+        if request is None or result != config.model_dump():
             values = put_references(escaped(config.model_dump(mode="json", exclude_unset=True)), config)
             request = cls(None, values, [], config.run.dir)
         run_dir = put_references({"run": {"dir": escaped(config.run.dir)}}, config)
@@ -142,7 +142,14 @@ def _default_run_dir(recipe: str, changes: list[dict[str, Any]]) -> str:
     changed = {key: value for change in changes for key, value in flatten(change).items()}
     names = [
         Path(str(changed[key])).name
-        for key in ("model.name", "model.generator.name", "model.discriminator.name", "data.inputs", "data.source", "run.init_from")
+        for key in (
+            "model.name",
+            "model.generator.name",
+            "model.discriminator.name",
+            "data.inputs",
+            "data.source",
+            "run.init_from",
+        )
         if changed.get(key)
     ]
     return "runs/" + "-".join(re.sub(r"[^\w.]+", "-", name).strip("-") for name in [recipe, *names])

@@ -60,11 +60,12 @@ class Batches:
         dtype: torch.dtype = torch.float32,
         workers: int | None = None,
         ahead: int = 1,
+        channels_last: bool = True,
     ) -> None:
         if len(data) < batch_size:
             console.warn(f"The data has {len(data)} images, fewer than a batch of {batch_size}, so they repeat in it.")
         self._data, self._batch_size, self._flip, self._ahead = data, batch_size, flip, ahead
-        self.device, self.dtype = torch.device(device), dtype
+        self.device, self.dtype, self._channels_last = torch.device(device), dtype, channels_last
         self._on_cuda = self.device.type == "cuda"
         self._workers = min(4, decoding_threads()) * self._on_cuda if workers is None else workers
         self._shares = _Shares(data, seed, np.arange(batch_size)[rows])
@@ -75,7 +76,7 @@ class Batches:
         return self.samples_at(position)[:2]
 
     def samples_at(self, position: int) -> Samples:
-        """On the device. Images are in [-1, 1] and `channels_last`."""
+        """On the device. Images are in [-1, 1]."""
         stream = self._stream
         if stream is None or position != self._next_position:
             self.close()
@@ -91,7 +92,8 @@ class Batches:
                 return items.to(self.dtype)
             if flip:
                 items = torch.where(fields["mirrored"].view(-1, 1, 1, 1), items.flip(2), items)
-            return to_float(items, self.dtype).permute(0, 3, 1, 2)
+            images = to_float(items, self.dtype).permute(0, 3, 1, 2)
+            return images if self._channels_last else images.contiguous()
 
         inputs = convert(fields["inputs"]) if "inputs" in fields else None
         return Samples(convert(fields["items"]), fields["labels"], inputs)

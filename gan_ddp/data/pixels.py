@@ -1,9 +1,11 @@
 """Between the bytes that images are stored in and the [-1, 1] that the nets work in."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 
@@ -18,17 +20,31 @@ def to_uint8(images: Tensor) -> Tensor:
     return images.detach().float().add(1).mul_(127.5).nan_to_num_().round_().clamp_(0, 255).to(torch.uint8)
 
 
-def to_net_input(items: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Images go to [-1, 1] and `channels_last`. A user's floats keep their values."""
+def to_net_input(items: Tensor, device: torch.device, dtype: torch.dtype, channels_last: bool = True) -> Tensor:
+    """Images go to [-1, 1]. A user's floats keep their values."""
     items = items.to(device, non_blocking=True)
     if items.dtype != torch.uint8:
         return items.to(dtype)
-    return to_float(items, dtype).contiguous(memory_format=torch.channels_last)
+    return to_float(items, dtype).contiguous(
+        memory_format=torch.channels_last if channels_last else torch.contiguous_format
+    )
 
 
 def contiguous_inputs(net: nn.Module) -> AbstractContextManager[Any]:
     """For a net that cannot take `channels_last`. With one channel, only a copy settles which layout a tensor has."""
     return net.register_forward_pre_hook(_in_ordinary_layout)
+
+
+@contextmanager
+def ordinary_layout(net: nn.Module) -> Iterator[None]:
+    """For its outputs too, which a user's loss may `view`."""
+    with (
+        contiguous_inputs(net),
+        net.register_forward_hook(
+            lambda _, __, output: apply_to_collection(output, Tensor, Tensor.contiguous, allow_frozen=True)
+        ),
+    ):
+        yield
 
 
 def _in_ordinary_layout(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -20,9 +20,11 @@ class Samples(NamedTuple):
     labels: Tensor
     inputs: Tensor | None = None  # What G is given, where the data has that.
 
-    def for_nets(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor, Any]:
-        inputs = None if self.inputs is None else to_net_input(self.inputs, device, dtype)
-        return to_net_input(self.items, device, dtype), self.labels.to(device), inputs
+    def for_nets(
+        self, device: torch.device, dtype: torch.dtype, channels_last: bool = False
+    ) -> tuple[Tensor, Tensor, Any]:
+        inputs = None if self.inputs is None else to_net_input(self.inputs, device, dtype, channels_last)
+        return to_net_input(self.items, device, dtype, channels_last), self.labels.to(device), inputs
 
 
 class TrainingSet(Dataset[tuple[Tensor, int]], ABC):

@@ -113,7 +113,7 @@ def _train(recipe: str, compiled: bool, world: Group) -> str:
     config = load_config(recipe, [*_RECIPES[recipe], batch, "train.replay=true", f"train.compile={compiled}"])
     with bare_trainer(config, world) as trainer:
         eager = _images_per_second(trainer)
-        replayer = Replayer(trainer, config.train, own_parts=True)
+        replayer = Replayer(trainer, config.train, all_ours=True)
         try:
             replayer.start()
         except UserError as error:

@@ -21,10 +21,11 @@ from gan_ddp.data.user_data import is_user_data
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, first_line
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
-from gan_ddp.objectives.task import Generate, Task
+from gan_ddp.objectives.task import Task
 from gan_ddp.stored.description import Description, require_trust
 from gan_ddp.stored.loading import Model, load_model, names_a_model
 from gan_ddp.tasks import TASKS, build_task
+from gan_ddp.tasks.infogan import Generate
 
 _LARGEST_GUESS = 1024
 _MOST_GENERATED = 1_000_000  # Each is compared with every other.

@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount
 from gan_ddp.models.autoencoder_layers import decoder, encoder
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.convolution import widen, without_autocast
 from gan_ddp.models.image_sizes import Resolution, checked_sides, crop_like, pad_to_multiple, round_up
 from gan_ddp.models.layers import Conv

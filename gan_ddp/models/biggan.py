@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount, Resolution
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.layers import Conv, first_map, per_channel, require_labels
 from gan_ddp.models.pyramid import pyramid
 from gan_ddp.models.resnet import Discriminator, UpBlock, image_head, weighted_layers

@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.convolution import conv2d
 from gan_ddp.models.image_sizes import Resolution, checked_sides, crop_like, pad_to_multiple
 from gan_ddp.models.patchgan import PatchGAN, Verdict, cancelled, initialise
@@ -23,7 +23,10 @@ def build(
     """Two residual translators and two PatchGANs, for unpaired images."""
     side = min(checked_sides("cyclegan", resolution, num_classes))
     input_channels = input_channels or channels
-    return Blueprint(lambda: Generator(input_channels, channels, width, blocks), lambda: Discriminator(side, input_channels, channels, width))
+    return Blueprint(
+        lambda: Generator(input_channels, channels, width, blocks),
+        lambda: Discriminator(side, input_channels, channels, width),
+    )
 
 
 class Generator(nn.Module):

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.convolution import conv2d
 from gan_ddp.models.image_sizes import Resolution, checked_sides, crop_like, pad_to_multiple
 from gan_ddp.models.layers import Conv

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import Count, PositiveCount, Resolution
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.layers import Conv, first_map, require_labels
 from gan_ddp.models.projected import Discriminator
 from gan_ddp.models.pyramid import pyramid

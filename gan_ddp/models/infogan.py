@@ -11,9 +11,9 @@ from typing import cast
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models import dcgan
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.convolution import conv2d, widen
 from gan_ddp.models.layers import require_labels
 from gan_ddp.models.pyramid import pyramid

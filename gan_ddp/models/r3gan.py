@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount, Resolution
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.convolution import widen, without_autocast
 from gan_ddp.models.layers import Conv, one_for_each, per_channel, require_labels, tapered_widths
 from gan_ddp.models.pyramid import pyramid

@@ -8,7 +8,6 @@ from torch import nn
 
 from gan_ddp.config.registry import Registry, is_import_path
 from gan_ddp.config.schema import ROLES, NetConfig, Resolution, simplest
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.errors import UserError
 from gan_ddp.models import (
     autoencoder,
@@ -25,6 +24,7 @@ from gan_ddp.models import (
     stylegan3,
     wgan_gp,
 )
+from gan_ddp.models.blueprint import Blueprint
 
 MODELS: Registry[Blueprint | tuple[nn.Module, nn.Module] | nn.Module] = Registry(
     "model",
@@ -112,5 +112,7 @@ def build_nets(
         return {roles[0]: made}
     if not (isinstance(made, tuple | list) and len(made) == 2 and all(isinstance(net, nn.Module) for net in made)):
         alone = " model.generator.name and model.discriminator.name take one net." * isinstance(made, nn.Module)
-        raise UserError(f"'{config.name}' must return two nn.Modules, (G, D), and returned {type(made).__name__}.{alone}")
+        raise UserError(
+            f"'{config.name}' must return two nn.Modules, (G, D), and returned {type(made).__name__}.{alone}"
+        )
     return {role: made[ROLES.index(role)] for role in roles}

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from gan_ddp.config.schema import NetConfig, Resolution

@@ -3,8 +3,8 @@
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount, Resolution
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.layers import tapered_widths
 from gan_ddp.models.pyramid import pyramid
 from gan_ddp.models.resnet import Discriminator, Generator, initialise, weighted_layers

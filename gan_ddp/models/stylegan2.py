@@ -6,8 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import Fraction, Positive, PositiveCount, Resolution
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.convolution import compute_dtype, without_autocast
 from gan_ddp.models.layers import one_for_each, require_labels, tapered_widths
 from gan_ddp.models.pyramid import Pyramid, pyramid

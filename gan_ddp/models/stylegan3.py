@@ -8,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import Positive, PositiveCount, Resolution
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.convolution import compute_dtype, conv2d, widen, without_autocast
 from gan_ddp.models.layers import one_for_each, per_channel, tapered_widths
 from gan_ddp.models.pyramid import pyramid

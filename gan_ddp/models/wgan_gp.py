@@ -3,10 +3,8 @@
 The penalty is on each sample's own gradient, so the critic has no batch norm.
 """
 
-from torch import nn
-
-from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.config.schema import PositiveCount, Resolution
+from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.layers import tapered_widths
 from gan_ddp.models.pyramid import pyramid
 from gan_ddp.models.resnet import Discriminator, Generator, initialise

@@ -5,15 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from gan_ddp.contracts import Role
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.global_mean import mean_over_ranks, widen
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
-
-__all__ = ["Batch", "Result", "Role", "Verdict"]
 
 
 @dataclass
@@ -25,8 +23,7 @@ class Batch:
     labels: Tensor | None = None
     draws: Draws = field(default=None)  # type: ignore[assignment]
     burn_in: float | Tensor = 1.0  # From 0 to 1 as scheduled values go from first to final. A tensor when replayed.
-    keep_fakes: bool = False  # Asks an operation to leave G's output, with its graph, in `fakes`.
-    fakes: Any = None
+    fakes: Any = None  # G's output with its graph, where two updates share it.
     condition: Any = None  # A tensor that G is given, such as the image to translate.
     extras: dict[str, Tensor] = field(default_factory=dict)  # Whatever else a task needs, a row a sample.
     group: Group = field(default_factory=Group)  # The ranks that hold the rest of the batch.
@@ -58,14 +55,16 @@ class Verdict(NamedTuple):
 
     heads: list[Tensor]  # The logits of each scale or head: N, or N x patches.
     features: list[Tensor]
-    guesses: Mapping[str, Tensor] = {}  # See `contracts.Guessing`.
+    extras: Mapping[str, Any] = {}  # The other entries of a dict that D gave, for the task.
 
     @classmethod
     def of(cls, result: Any, count: int) -> "Verdict":
         features: Any = None
         if isinstance(result, Mapping) and "logits" in result:
             verdict = cls.of((result["logits"], result.get("features")), count)
-            return verdict._replace(guesses=result.get("guesses", {}))
+            return verdict._replace(
+                extras={key: each for key, each in result.items() if key not in ("logits", "features")}
+            )
         if isinstance(result, tuple) and len(result) == 2:
             result, features = result
         features = [features] if isinstance(features, Tensor) else list(features or ())
@@ -90,12 +89,19 @@ class Verdict(NamedTuple):
 
     def halves(self) -> tuple["Verdict", "Verdict"]:
         heads, features = ([each.chunk(2) for each in tensors] for tensors in (self.heads, self.features))
-        guesses = {name: each.chunk(2) for name, each in self.guesses.items()}
         first, second = (
-            Verdict([each[at] for each in heads], [each[at] for each in features], {n: guesses[n][at] for n in guesses})
+            Verdict(
+                [each[at] for each in heads],
+                [each[at] for each in features],
+                apply_to_collection(dict(self.extras), Tensor, _half, at),
+            )
             for at in (0, 1)
         )
         return first, second
+
+
+def _half(both: Tensor, at: int) -> Tensor:
+    return both.tensor_split(2)[at] if both.ndim else both
 
 
 class Result(NamedTuple):

@@ -6,14 +6,15 @@ from typing import cast
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gan_ddp.config.schema import AugmentConfig, LossConfig, Resolution
-from gan_ddp.contracts import ROLES, Advancing, AdversarialLoss, Role, advances, input_gradients_of, role_of
+from gan_ddp.config.schema import ROLES, AugmentConfig, LossConfig, Resolution
+from gan_ddp.contracts import Advancing, AdversarialLoss, advances, input_gradients_of, role_of
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.augmentation import AUGMENTATIONS
-from gan_ddp.objectives.operations import LOSSES
+from gan_ddp.objectives.losses import LOSSES
 from gan_ddp.objectives.regularizers import REGULARIZERS
-from gan_ddp.objectives.task import Generate, Task
+from gan_ddp.objectives.task import Task
+from gan_ddp.tasks.infogan import Generate
 
 
 class Objective(nn.Module):
@@ -28,6 +29,7 @@ class Objective(nn.Module):
         super().__init__()
         context = {"resolution": resolution, "batch_size": batch_size}
         self.task = Generate() if task is None else task
+        self.factors = loss.terms
         self.loss = LOSSES.build(loss.name, loss.arguments, "loss", **context)
         if not isinstance(self.loss, AdversarialLoss):
             raise UserError(f"The loss '{loss.name}' needs discriminator(real, fake) and generator(real, fake).")
@@ -44,14 +46,14 @@ class Objective(nn.Module):
                 raise UserError(f"'{key}' cannot be a key of loss.regularizers. Use another, with name: {entry.name}")
             self.regularizers[key] = built
 
-    def regularizers_by_interval(self, role: Role) -> dict[int, dict[str, nn.Module]]:
+    def regularizers_by_interval(self, role: str) -> dict[int, dict[str, nn.Module]]:
         grouped: dict[int, dict[str, nn.Module]] = {}
         for key, regularizer in self.regularizers.items():
             if role_of(regularizer) == role:
                 grouped.setdefault(self._intervals[key], {})[key] = regularizer
         return grouped
 
-    def weights(self, role: Role) -> dict[str, Tensor]:
+    def weights(self, role: str) -> dict[str, Tensor]:
         """The parts' own weights that train with a net."""
         regularizers = {f"regularizers.{key}": part for key, part in self.regularizers.items()}
         parts = {"task": self.task, "loss": self.loss, **regularizers}

@@ -1,13 +1,12 @@
-"""D's loss and G's loss: the two operations that consume the wrapped nets, and the formulas that they apply."""
+"""The operations that consume the wrapped nets. Each maps a batch to one net's loss, and never calls `backward`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import relu, softplus
 
-from gan_ddp.config.registry import Registry
 from gan_ddp.contracts import (
     AdversarialLoss,
     input_gradients_of,
@@ -19,93 +18,17 @@ from gan_ddp.contracts import (
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.augmentation import Augmentation
 from gan_ddp.objectives.batch import Batch, Result
-from gan_ddp.objectives.task import Generate, Scene, Task, split_output
+from gan_ddp.objectives.losses import NonSaturating
+from gan_ddp.objectives.scene import Scene, split_output
+from gan_ddp.objectives.task import Task
 from gan_ddp.objectives.wrapped import Net, anchor, frozen
+from gan_ddp.tasks.infogan import Generate
 
-
-class NonSaturating:
-    """Goodfellow et al., arXiv:1406.2661."""
-
-    def discriminator(self, real: Tensor, fake: Tensor) -> Tensor:
-        return (softplus(-real) + softplus(fake)).mean()
-
-    def generator(self, real: Tensor | None, fake: Tensor) -> Tensor:
-        return softplus(-fake).mean()
-
-
-class Hinge:
-    """Lim and Ye, arXiv:1705.02894."""
-
-    def discriminator(self, real: Tensor, fake: Tensor) -> Tensor:
-        return (relu(1 - real) + relu(1 + fake)).mean()
-
-    def generator(self, real: Tensor | None, fake: Tensor) -> Tensor:
-        return -fake.mean()
-
-
-class LeastSquares:
-    """Mao et al., arXiv:1611.04076, with targets 1 for real and 0 for fake."""
-
-    def discriminator(self, real: Tensor, fake: Tensor) -> Tensor:
-        return ((real - 1).square() + fake.square()).mean() / 2
-
-    def generator(self, real: Tensor | None, fake: Tensor) -> Tensor:
-        return (fake - 1).square().mean() / 2
-
-
-class Wasserstein:
-    """Arjovsky et al., arXiv:1701.07875. Something else must bound D's input gradient."""
-
-    def discriminator(self, real: Tensor, fake: Tensor) -> Tensor:
-        return (fake - real).mean()
-
-    def generator(self, real: Tensor | None, fake: Tensor) -> Tensor:
-        return -fake.mean()
-
-
-class Relativistic:
-    """Jolicoeur-Martineau, arXiv:1807.00734: each fake is judged against the real sample paired with it."""
-
-    generator_needs_reals = True
-
-    def discriminator(self, real: Tensor, fake: Tensor) -> Tensor:
-        return softplus(fake - real).mean()
-
-    def generator(self, real: Tensor | None, fake: Tensor) -> Tensor:
-        assert real is not None
-        return softplus(real - fake).mean()
-
-
-class RelativisticAverage:
-    """The same paper's other form, as ESRGAN uses it: each sample is judged against the other side's mean."""
-
-    generator_needs_reals = needs_batch_mean = True
-
-    def discriminator(self, real: Tensor, fake: Tensor, mean: Callable[[Tensor], Tensor] = torch.mean) -> Tensor:
-        mean_real, mean_fake = mean(real.detach()).mean(), mean(fake.detach()).mean()
-        return (softplus(mean_fake - real) + softplus(fake - mean_real)).mean() / 2
-
-    def generator(self, real: Tensor | None, fake: Tensor, mean: Callable[[Tensor], Tensor] = torch.mean) -> Tensor:
-        assert real is not None
-        return (softplus(real - mean(fake).mean()) + softplus(mean(real).mean() - fake)).mean() / 2
-
-
-LOSSES: Registry[AdversarialLoss] = Registry(
-    "loss",
-    {
-        "non_saturating": NonSaturating,
-        "hinge": Hinge,
-        "least_squares": LeastSquares,
-        "wasserstein": Wasserstein,
-        "relativistic": Relativistic,
-        "relativistic_average": RelativisticAverage,
-    },
-)
 _DEFAULT_LOSS = NonSaturating()
 
 
-class _Operation(nn.Module):
-    """Maps a batch to a loss, and never calls `backward`. With `loss=None`, only the regularisers count."""
+class Operation(nn.Module):
+    """With `loss=None`, only the regularisers count. `nets` are further ones, and `factors` weigh terms by name."""
 
     def __init__(
         self,
@@ -115,22 +38,28 @@ class _Operation(nn.Module):
         regularizers: Mapping[str, nn.Module] | None = None,
         augment: Augmentation | None = None,
         task: Task | None = None,
+        nets: Mapping[str, nn.Module] | None = None,
+        factors: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
         self.generator, self.discriminator, self.loss = generator, discriminator, loss
-        self.regularizers = dict(regularizers or {})
+        self.nets = {"generator": generator, "discriminator": discriminator, **(nets or {})}
+        self.regularizers, self.factors = dict(regularizers or {}), factors or {}
         self.augment = Augmentation() if augment is None else augment  # The base class changes nothing.
         self.task = Generate() if task is None else task
         self.input_gradients = {side for each in self.regularizers.values() for side in input_gradients_of(each)}
 
     def forward(self, batch: Batch) -> Result:
         outputs: list[Any] = []
-        G, D = Net(self.generator, outputs), Net(self.discriminator, outputs)  # They act as the bare nets do.
-        D = D.given(parts=1) if needs_parts(D) else D
-        scene = Scene(self.task, G, D, self.augment, batch, lambda: self._generate(G, batch), self.input_gradients)
+        nets = {name: Net(net, outputs) for name, net in self.nets.items()}  # They act as the bare nets do.
+        if needs_parts(nets["discriminator"]):
+            nets["discriminator"] = nets["discriminator"].given(parts=1)
+        G = nets["generator"]
+        scene = Scene(self.task, nets, self.augment, batch, lambda: self._generate(G, batch), self.input_gradients)
 
-        terms = self._terms(scene)
-        terms |= {f"penalty/{name}": regularizer(scene) for name, regularizer in self.regularizers.items()}
+        with self._others_frozen():
+            terms = self._terms(scene)
+            terms |= {f"penalty/{name}": regularizer(scene) for name, regularizer in self.regularizers.items()}
         loss = torch.stack(list(terms.values())).sum()
 
         statistics = {name: value.detach() for name, value in (terms | scene.logged).items()}
@@ -138,17 +67,29 @@ class _Operation(nn.Module):
             loss = loss + anchor(outputs)
         return Result(loss, statistics)
 
-    def _generate(self, G: Net, batch: Batch) -> Any:
-        raise NotImplementedError
+    def shared_fakes(self, batch: Batch) -> Any:
+        """G's output with its graph, for `batch.fakes`: D's update and G's may then share one pass."""
+        return self.task.generate(_observing(Net(self.generator, [])), batch)
 
     def _terms(self, scene: Scene) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def _made_or_kept(self, G: Net, batch: Batch) -> Any:
-        """G's output, which the update before may have left in the batch, and which the next may want."""
-        output = self.task.generate(G, batch) if batch.fakes is None else batch.fakes
-        batch.fakes = output if batch.keep_fakes else None
-        return output
+    def _generate(self, G: Net, batch: Batch) -> Any:
+        raise NotImplementedError
+
+    def _stays_free(self, net: str) -> bool:
+        raise NotImplementedError
+
+    @contextmanager
+    def _others_frozen(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, net in self.nets.items():
+                if not self._stays_free(name):
+                    stack.enter_context(frozen(net))
+            yield
+
+    def _weighted(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.factors[name] * term if name in self.factors else term for name, term in terms.items()}
 
     def _over_heads(
         self, formula: Callable[..., Tensor], reals: list[Any], fakes: list[Tensor], batch: Batch
@@ -159,7 +100,7 @@ class _Operation(nn.Module):
         return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
 
 
-class DiscriminatorOperation(_Operation):
+class DiscriminatorOperation(Operation):
     """D's loss on one batch. No gradient reaches G."""
 
     def _terms(self, scene: Scene) -> dict[str, Tensor]:
@@ -175,21 +116,19 @@ class DiscriminatorOperation(_Operation):
             "score/fake": fake.mean(),
             "score/accuracy": (real > fake).float().mean(),
         }
-        further = self.task.discriminator_terms(scene)
-        return {"loss/d": adversarial} | {f"loss/{name}": term for name, term in further.items()}
+        return _as_logged({"d": adversarial} | self._weighted(self.task.discriminator_terms(scene)))
 
     def _generate(self, G: Net, batch: Batch) -> Tensor:
-        with torch.set_grad_enabled(batch.keep_fakes):
-            output = self._made_or_kept(G.given(observe=True) if observes_batches(G) else G, batch)
+        with torch.no_grad():
+            output = self.task.generate(_observing(G), batch) if batch.fakes is None else batch.fakes
         return self.task.fakes_for_d(split_output(output)[0].detach(), batch)
 
+    def _stays_free(self, net: str) -> bool:
+        return net in ("discriminator", "generator")  # G's graph may be waiting for G's update.
 
-class GeneratorOperation(_Operation):
+
+class GeneratorOperation(Operation):
     """G's loss on one batch. Gradients flow through D, but not into its weights."""
-
-    def forward(self, batch: Batch) -> Result:
-        with frozen(self.discriminator):
-            return super().forward(batch)
 
     def _terms(self, scene: Scene) -> dict[str, Tensor]:
         if self.loss is None:
@@ -198,13 +137,16 @@ class GeneratorOperation(_Operation):
         fakes = scene.verdict("fake").heads
         adversarial = self._over_heads(self.loss.generator, reals or [None] * len(fakes), fakes, scene.batch)
 
-        further = self.task.generator_terms(scene)
-        weight = self.task.adversarial_weight(scene, adversarial, further)
+        further = self._weighted(self.task.generator_terms(scene))
+        weight = self.task.adversarial_weight(scene, adversarial, further) * self.factors.get("adversarial", 1)
         scene.logged["loss/g"] = adversarial  # Without its weight.
-        return {"loss/g": weight * adversarial} | {f"loss/{name}": term for name, term in further.items()}
+        return _as_logged({"g": weight * adversarial} | further)
 
     def _generate(self, G: Net, batch: Batch) -> Any:
-        return self._made_or_kept(G, batch)
+        return self.task.generate(G, batch) if batch.fakes is None else batch.fakes
+
+    def _stays_free(self, net: str) -> bool:
+        return net == "generator"
 
 
 class PretrainingOperation(GeneratorOperation):
@@ -213,4 +155,33 @@ class PretrainingOperation(GeneratorOperation):
     def _terms(self, scene: Scene) -> dict[str, Tensor]:
         if not (terms := self.task.pretraining_terms(scene)):
             raise UserError("This task gives G nothing to learn without D. Set train.pretrain_steps=0.")
-        return {f"loss/{name}": term for name, term in terms.items()}
+        return _as_logged(self._weighted(terms))
+
+
+class FurtherNetOperation(Operation):
+    """The loss of the further net `name`: the task's terms for it. No gradient reaches another net."""
+
+    def __init__(self, name: str, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.name = name
+
+    def _terms(self, scene: Scene) -> dict[str, Tensor]:
+        if not (terms := getattr(self.task, f"{self.name}_terms")(scene)):
+            raise UserError(f"{self.name}_terms gave no term. Without that method, the {self.name} is frozen.")
+        return _as_logged(self._weighted(terms))
+
+    def _generate(self, G: Net, batch: Batch) -> Any:
+        with torch.no_grad():
+            return self.task.generate(G, batch) if batch.fakes is None else batch.fakes
+
+    def _stays_free(self, net: str) -> bool:
+        return net == self.name
+
+
+def _as_logged(terms: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"loss/{name}": term for name, term in terms.items()}
+
+
+def _observing(G: Net) -> Net:
+    """A G with running means takes them from the fakes that D trains on."""
+    return G.given(observe=True) if observes_batches(G) else G

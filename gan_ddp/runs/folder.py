@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from gan_ddp import console
+from gan_ddp.config.schema import Config
 from gan_ddp.errors import TrainingError, UserError, listing
 from gan_ddp.runs.checkpoint_file import (
     BEST,
@@ -40,6 +41,10 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write {path}: {error.strerror or error}. Earlier checkpoints are unharmed: "
             "mend that, and launch the same command again to resume."
         ) from error
+
+
+def folder_of(config: Config) -> Path:
+    return Path(config.run.dir).expanduser()
 
 
 class RunFolder:

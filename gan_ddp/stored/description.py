@@ -103,8 +103,11 @@ class Description(BaseModel):
             raise UserError(f"{path} is damaged: it describes nets that are far larger than the file.")
 
     def _net(self, role: str) -> NetConfig:
-        section = role == "discriminator" and self.discriminator or {"name": self.name, "args": self.args}
-        return NetConfig(name=section["name"], args=resolved(section["args"]))
+        section = (role == "discriminator" and self.discriminator) or {"name": self.name, "args": self.args}
+        name, args = section["name"], section["args"]
+        # The zoo reads a backbone only to train, so its path need not be in this environment.
+        needed = {key: each for key, each in args.items() if key != "backbone_weights" or is_import_path(name)}
+        return NetConfig(name=name, args=resolved(needed))
 
     def find_class(self, name_or_index: str | None) -> int | None:
         """The label of a class. A name comes first, as names may be numbers."""

@@ -63,7 +63,7 @@ def recognise(loaded: object) -> tuple[dict[str, Any], dict[str, Tensor]] | None
         return None
     arguments = _arguments(state)
     with torch.device("meta"):
-        expected = esrgan.build(_PATCH, num_classes=0, **arguments)[0].state_dict()
+        expected = esrgan.build(_PATCH, num_classes=0, **arguments).generator().state_dict()
     for key in sorted(expected.keys() | state.keys()):
         if key not in state or key not in expected or state[key].shape != expected[key].shape:
             raise _unsupported(f"'{key}' is {'missing' if key not in state else 'not as in the published net'}")

@@ -76,7 +76,10 @@ def initialise_from(
     if problem := stored.discriminator_problem:
         console.warn(f"The discriminator starts from random weights. That of {model} cannot be used: {problem}")
     elif stored.discriminator is None:
-        console.warn(f"{model} holds no discriminator, so that starts from random weights. train.d_warmup_steps lets it catch up first.")
+        console.warn(
+            f"{model} holds no discriminator, so that starts from random weights. "
+            "train.d_warmup_steps lets it catch up first."
+        )
     if old_names and (new_classes := [name for name in class_names if name not in old_names]):
         console.warn(f"Not loaded: the class weights of {_some(new_classes)}, which {model} does not have.")
 

@@ -165,6 +165,8 @@ def _of_checkpoint(path: Path, state: dict[str, Any]) -> StoredModel:
     try:
         weights = state["generator_ema"], state["discriminator"]
         further = {key.removeprefix(FURTHER_NET): each for key, each in state.items() if key.startswith(FURTHER_NET)}
-        return StoredModel(Description.of_checkpoint(state), *weights, further_nets=further, calibration=state.get("calibration"))
+        return StoredModel(
+            Description.of_checkpoint(state), *weights, further_nets=further, calibration=state.get("calibration")
+        )
     except (KeyError, TypeError, AttributeError, ValidationError) as error:
         raise UserError(f"{path} does not describe a model. Give a checkpoint that gan_ddp wrote.") from error

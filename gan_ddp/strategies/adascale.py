@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from gan_ddp.contracts import ROLES, Role
 from gan_ddp.errors import UserError
-from gan_ddp.strategies.base import StrategySetup
+from gan_ddp.strategies.base import StrategySetup, short_name
 from gan_ddp.strategies.ddp import DDPStrategy
 from gan_ddp.torch_internals import zero_each_
 
@@ -46,18 +45,18 @@ class AdaScaleStrategy(DDPStrategy):
                 "use more ranks, or a train.micro_batch_size below train.batch_size."
             )
 
-    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, setup: StrategySetup) -> None:
-        super().build_optimizers(generator, discriminator, setup)
+    def build_optimizers(self, nets: dict[str, nn.Module], setup: StrategySetup) -> None:
+        super().build_optimizers(nets, setup)
         self._progress = 0.0  # In small-batch steps.
         self._gains: dict[str, Gain] = {}  # By phase, as a lazy penalty's gradient is not the loss's.
-        self._squares = {role: [self._tally(role, each) for each in self.weights[role].values()] for role in ROLES}
+        self._squares = {role: [self._tally(role, each) for each in self.weights[role].values()] for role in self.nets}
 
     def progress(self, done: int) -> float:
         return max(self._progress, done)  # The run may have begun without AdaScale.
 
     def begin_step(self, step: int, last: bool) -> int:
         self._progress, self._step_is_counted = self.progress(step - 1), False
-        zero_each_(self._squares["generator"] + self._squares["discriminator"])  # Checks at launch leave some.
+        zero_each_([each for some in self._squares.values() for each in some])  # Checks at launch leave some.
         return step
 
     def close(self, failed: bool) -> None:
@@ -73,7 +72,7 @@ class AdaScaleStrategy(DDPStrategy):
         saved = state.get("adascale", {"progress": 0.0, "gains": {}})
         self._progress, self._gains = saved["progress"], {key: Gain(*pair) for key, pair in saved["gains"].items()}
 
-    def _tally(self, role: Role, weight: Tensor) -> Tensor:
+    def _tally(self, role: str, weight: Tensor) -> Tensor:
         """The sum of the weight's squared gradients. A hook sees each micro-batch's before it is added or reduced."""
         squares, factor = weight.new_zeros(()), self.loss_scales[role].factor
 
@@ -84,7 +83,7 @@ class AdaScaleStrategy(DDPStrategy):
         self._hooks.append(weight.register_hook(note))
         return squares
 
-    def _before_step(self, phase: str, role: Role, norm: Tensor) -> dict[str, Tensor]:
+    def _before_step(self, phase: str, role: str, norm: Tensor) -> dict[str, Tensor]:
         # Each micro-batch's loss was divided by their number, and so its squared gradient by that squared.
         micro_batches = self._micro_batches
         mean_of_squares = self.group.mean(torch.stack(self._squares[role]).sum() * micro_batches)
@@ -96,4 +95,4 @@ class AdaScaleStrategy(DDPStrategy):
         self.optimizers[role].set_options({"lr": self.options[role]["lr"] * gain})
         if role == "generator" and not self._step_is_counted:
             self._progress, self._step_is_counted = self._progress + gain, True
-        return {f"adascale/gain_{role[0]}": norm.new_tensor(gain)}
+        return {f"adascale/gain_{short_name(role)}": norm.new_tensor(gain)}

@@ -1,14 +1,14 @@
 """What the loop asks of a strategy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.contracts import ROLES, Role
+from gan_ddp.config.schema import ROLES
 from gan_ddp.distributed.group import Group
 from gan_ddp.objectives.batch import Result
 from gan_ddp.strategies.anatomy import Anatomy
@@ -16,6 +16,7 @@ from gan_ddp.strategies.loss_scale import LossScale
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.stepping import GuardedOptimizer
 from gan_ddp.strategies.tensors import trained_parameters
+from gan_ddp.torch_internals import divide_each_
 
 # Computes one micro-batch's loss, weighted so that a rank's losses add up to its mean loss.
 Closure = Callable[[], Result]
@@ -36,10 +37,12 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class StrategySetup:
-    optimizers: dict[Role, OptimizerFactory]
+    optimizers: dict[str, OptimizerFactory]
     scale_loss: bool = False
-    objective_weights: dict[Role, dict[str, Tensor]] = field(default_factory=dict)  # They train with that net.
+    clip_norms: dict[str, float | None] = field(default_factory=dict)
+    objective_weights: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # They train with that net.
     objective_buffers: dict[str, Tensor] = field(default_factory=dict)
+    frozen_state: dict[str, Tensor] = field(default_factory=dict)  # Of the nets that do not train.
     stop_requested: Callable[[], bool] = bool
     identity: str = ""  # Equal in processes that may train together.
 
@@ -56,13 +59,13 @@ class Strategy(ABC):
         self.worker_count = world.size
         self.keeps_records = True  # Whether `group` owns the run folder.
         self.counters: dict[str, int] = {}  # Logged as they stand.
-        self.nets: dict[Role, nn.Module] = {}
-        self.optimizers: dict[Role, GuardedOptimizer] = {}
+        self.nets: dict[str, nn.Module] = {}
+        self.optimizers: dict[str, GuardedOptimizer] = {}
 
     def check(self, run_name: str, micro_batches: int) -> None:  # noqa: B027
         """Refuse a run that this strategy cannot train."""
 
-    def shard(self, role: Role, net: nn.Module, anatomy: Anatomy) -> None:
+    def shard(self, role: str, net: nn.Module, anatomy: Anatomy) -> None:
         """Leave this rank only its share of a net's weights, on the device."""
         raise NotImplementedError
 
@@ -71,17 +74,18 @@ class Strategy(ABC):
         self.group.broadcast_([*net.parameters(), *net.buffers()])
         return net
 
-    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, setup: StrategySetup) -> None:
-        self.nets, self.setup = {"generator": generator, "discriminator": discriminator}, setup
+    def build_optimizers(self, nets: dict[str, nn.Module], setup: StrategySetup) -> None:
+        """`nets` are the trained ones, as `wrap` gave them."""
+        self.nets, self.setup = nets, setup
         self.beside_nets = {
             role: {f"objective.{name}": each for name, each in setup.objective_weights.get(role, {}).items()}
-            for role in ROLES
+            for role in self.nets
         }
-        self.weights = {role: trained_parameters(self.nets[role]) | self.beside_nets[role] for role in ROLES}
-        self.loss_scales = {role: LossScale(setup.scale_loss, self.group.device) for role in ROLES}
-        self.optimizers = {role: self._build_optimizer(role) for role in ROLES if self._holds_optimizers()}
+        self.weights = {role: trained_parameters(self.nets[role]) | self.beside_nets[role] for role in self.nets}
+        self.loss_scales = {role: LossScale(setup.scale_loss, self.group.device) for role in self.nets}
+        self.optimizers = {role: self._build_optimizer(role) for role in self.nets if self._holds_optimizers()}
 
-    def set_options(self, options: dict[Role, dict[str, Any]]) -> None:
+    def set_options(self, options: dict[str, dict[str, Any]]) -> None:
         """The optimizers' scheduled options for the coming step."""
         self.options = options
         for role, optimizer in self.optimizers.items():
@@ -95,7 +99,7 @@ class Strategy(ABC):
         """The number under which this process runs its next step, or None if there is to be none."""
         return step
 
-    def update(self, phase: str, role: Role, closures: Sequence[Closure]) -> Outcome:
+    def update(self, phase: str, role: str, closures: Sequence[Closure]) -> Outcome:
         """Update one net from the closures of all workers."""
         statistics: dict[str, Tensor] = {}
         self._clear_gradients(role)
@@ -108,7 +112,7 @@ class Strategy(ABC):
         return self.apply(phase, role, Gradients(gradients, statistics))
 
     @abstractmethod
-    def apply(self, phase: str, role: Role, gradients: Gradients) -> Outcome:
+    def apply(self, phase: str, role: str, gradients: Gradients) -> Outcome:
         """Update one net from gradients that each worker has already computed."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -132,10 +136,15 @@ class Strategy(ABC):
     def _holds_optimizers(self) -> bool:
         return True
 
-    def _build_optimizer(self, role: Role) -> GuardedOptimizer:
+    def _build_optimizer(self, role: str) -> GuardedOptimizer:
         return GuardedOptimizer(self.weights[role], self.setup.optimizers[role])
 
-    def _clear_gradients(self, role: Role) -> None:
+    def _clip_(self, role: str, gradients: Iterable[Tensor], norm: Tensor) -> None:
+        """`norm` is that of the net's whole averaged gradient."""
+        if limit := self.setup.clip_norms.get(role):
+            divide_each_(list(gradients), (norm / limit).clamp(min=1))
+
+    def _clear_gradients(self, role: str) -> None:
         for weight in self.weights[role].values():
             weight.grad = None
 
@@ -149,5 +158,10 @@ def gradient_or_zeros(weight: Tensor) -> Tensor:
     return torch.zeros_like(weight) if weight.grad is None else weight.grad
 
 
-def norm_key(role: Role) -> str:
-    return f"grad_norm/{role[0]}"
+def norm_key(role: str) -> str:
+    return f"grad_norm/{short_name(role)}"
+
+
+def short_name(net: str) -> str:
+    """As it stands in the logs."""
+    return net[0] if net in ROLES else net

@@ -1,4 +1,4 @@
-"""The default strategy: every rank holds both nets, and DDP averages their gradients."""
+"""The default strategy: every rank holds all nets, and DDP averages their gradients."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,7 +11,6 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import record_function
 
-from gan_ddp.contracts import Role
 from gan_ddp.distributed.group import Group
 from gan_ddp.distributed.wrapping import reaching_every_weight, wrap
 from gan_ddp.strategies.base import Closure, Gradients, Outcome, Strategy, add_statistics, gradient_or_zeros, norm_key
@@ -29,7 +28,7 @@ class DDPStrategy(Strategy):
             cast(DistributedDataParallel, wrapped).register_comm_hook(self.group.tensors, _average_as_bf16)
         return wrapped
 
-    def update(self, phase: str, role: Role, closures: Sequence[Closure]) -> Outcome:
+    def update(self, phase: str, role: str, closures: Sequence[Closure]) -> Outcome:
         """Each closure runs an operation on one micro-batch. DDP averages the gradients during the last backward."""
         net = cast(DistributedDataParallel, self.nets[role])
         statistics: dict[str, Tensor] = {}
@@ -45,7 +44,7 @@ class DDPStrategy(Strategy):
             weight.grad = self._average_(gradient_or_zeros(weight))
         return self._step(phase, role, statistics)
 
-    def apply(self, phase: str, role: Role, gradients: Gradients) -> Outcome:
+    def apply(self, phase: str, role: str, gradients: Gradients) -> Outcome:
         """A replayed update goes round DDP, and its gradients are averaged here."""
         assert gradients.flat is not None
         self._average_(gradients.flat)
@@ -53,21 +52,22 @@ class DDPStrategy(Strategy):
             weight.grad = gradients.by_name[name]
         return self._step(phase, role, gradients.statistics)
 
-    def _step(self, phase: str, role: Role, statistics: dict[str, Tensor]) -> Outcome:
+    def _step(self, phase: str, role: str, statistics: dict[str, Tensor]) -> Outcome:
         optimizer, loss_scale = self.optimizers[role], self.loss_scales[role]
         loss_scale.unscale_(optimizer.gradients())  # The scale is 1, except in fp16.
         # One rank's infinity is in every rank's average, so all decide alike with no further collective.
         norm = self._gradient_norm(role)
         finite = norm.isfinite()
         statistics = statistics | self._before_step(phase, role, norm) | {norm_key(role): norm}
+        self._clip_(role, optimizer.gradients(), norm)
         optimizer.step(finite)  # The torch optimizer's step if `finite`, and then its zero_grad.
         loss_scale.update(finite)
         return Outcome(statistics, finite)
 
-    def _gradient_norm(self, role: Role) -> Tensor:
+    def _gradient_norm(self, role: str) -> Tensor:
         return gradient_norm(self.optimizers[role].gradients())
 
-    def _before_step(self, phase: str, role: Role, norm: Tensor) -> dict[str, Tensor]:
+    def _before_step(self, phase: str, role: str, norm: Tensor) -> dict[str, Tensor]:
         """A last chance to change the optimizer's options, with the averaged gradient at hand."""
         return {}
 

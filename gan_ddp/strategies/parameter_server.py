@@ -12,7 +12,6 @@ from torch import Tensor
 from gan_ddp import console
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
-from gan_ddp.objectives.batch import Role
 from gan_ddp.strategies.base import Gradients, Outcome, Strategy, norm_key
 from gan_ddp.strategies.tensors import (
     gradient_norm,
@@ -34,7 +33,7 @@ class SynchronousServer(Strategy):
         super().__init__(world)
         self.workers, self.worker_count = world.subgroup(list(range(1, world.size))), world.size - 1
 
-    def apply(self, phase: str, role: Role, gradients: Gradients) -> Outcome:
+    def apply(self, phase: str, role: str, gradients: Gradients) -> Outcome:
         statistics, own = dict(gradients.statistics), list(gradients.by_name.values())
         self.loss_scales[role].unscale_(own)
         norms = own[0].new_zeros(self.group.size)
@@ -54,27 +53,27 @@ class SynchronousServer(Strategy):
         return Outcome(statistics, finite)
 
     @abstractmethod
-    def _serve(self, role: Role, zeros: list[Tensor]) -> Tensor:
+    def _serve(self, role: str, zeros: list[Tensor]) -> Tensor:
         """Average the workers' gradients and buffers, step, and send the weights back. Returns the gradient's norm."""
 
     @abstractmethod
-    def _submit(self, role: Role, gradients: list[Tensor]) -> None:
+    def _submit(self, role: str, gradients: list[Tensor]) -> None:
         """Send gradients and buffers, and receive the new weights."""
 
     def _holds_optimizers(self) -> bool:
         return self.group.is_leader
 
-    def _weights(self, role: Role) -> list[Tensor]:
+    def _weights(self, role: str) -> list[Tensor]:
         return list(self.weights[role].values())
 
-    def _buffers(self, role: Role) -> list[Tensor]:
+    def _buffers(self, role: str) -> list[Tensor]:
         return list(stored_buffers(self.nets[role]).values())
 
 
 class CollectiveServer(SynchronousServer):
     """One `reduce` up and one `broadcast` down."""
 
-    def _serve(self, role: Role, zeros: list[Tensor]) -> Tensor:
+    def _serve(self, role: str, zeros: list[Tensor]) -> Tensor:
         weights, buffers = self._weights(role), self._buffers(role)
         total = pack([*zeros, *map(torch.zeros_like, buffers)])
         dist.reduce(total, group=self.group.tensors, group_dst=0)
@@ -84,11 +83,12 @@ class CollectiveServer(SynchronousServer):
             weight.grad = laid_out_like(weight, gradient)
         overwrite(buffers, means[len(weights) :])
         norm = gradient_norm(gradients)
+        self._clip_(role, self.optimizers[role].gradients(), norm)
         self.optimizers[role].step(norm.isfinite())
         dist.broadcast(pack(weights + buffers), group=self.group.tensors, group_src=0)
         return norm
 
-    def _submit(self, role: Role, gradients: list[Tensor]) -> None:
+    def _submit(self, role: str, gradients: list[Tensor]) -> None:
         state = self._weights(role) + self._buffers(role)
         message = pack(gradients + self._buffers(role))
         dist.reduce(message, group=self.group.tensors, group_dst=0)

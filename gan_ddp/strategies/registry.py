@@ -58,3 +58,13 @@ STRATEGIES: Registry[Strategy] = Registry(
 def build_strategy(config: StrategyConfig, world: Group) -> Strategy:
     """Here a process becomes server or worker, once."""
     return STRATEGIES.build(config.name, config.arguments, "strategy", world=world)
+
+
+def shares_gpus(config: StrategyConfig) -> bool:
+    """Processes that never use NCCL may."""
+    return config.name == "redis"
+
+
+def joins_a_run(config: StrategyConfig) -> bool:
+    """Whether the launch only works for a server that another launch began."""
+    return config.arguments.get("role") == "worker"

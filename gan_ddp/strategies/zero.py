@@ -7,7 +7,6 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, optim
 
 from gan_ddp.distributed.group import Group
-from gan_ddp.objectives.batch import Role
 from gan_ddp.strategies.ddp import DDPStrategy
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.stepping import GuardedOptimizer
@@ -31,5 +30,5 @@ class _ShardedOptimizer(GuardedOptimizer):
 
 
 class ZeroStrategy(DDPStrategy):
-    def _build_optimizer(self, role: Role) -> GuardedOptimizer:
+    def _build_optimizer(self, role: str) -> GuardedOptimizer:
         return _ShardedOptimizer(self.weights[role], self.setup.optimizers[role], self.group)

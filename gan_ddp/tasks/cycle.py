@@ -13,7 +13,8 @@ from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.objectives.batch import Batch
-from gan_ddp.objectives.task import Scene, Task
+from gan_ddp.objectives.scene import Scene
+from gan_ddp.objectives.task import Task
 
 
 class Cycle(Task):

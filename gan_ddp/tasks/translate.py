@@ -10,7 +10,7 @@ from gan_ddp.config.schema import DataConfig, NonNegative
 from gan_ddp.data import TrainingSet, open_pairs
 from gan_ddp.distributed.group import Group
 from gan_ddp.objectives.batch import Batch
-from gan_ddp.objectives.task import Scene
+from gan_ddp.objectives.scene import Scene
 from gan_ddp.tasks.fidelity import Backbone, FidelityTask
 
 

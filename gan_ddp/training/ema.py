@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gan_ddp.evaluation.calibration import calibrate, needs_calibration
 from gan_ddp.objectives.wrapped import unwrap
 from gan_ddp.strategies.tensors import is_sharded, local_part, whole
-from gan_ddp.torch_internals import lerp_each_
+from gan_ddp.torch_internals import copy_on_write, lerp_each_
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -128,7 +128,11 @@ class ShardedAverage(AveragedGenerator):
             self.net.get_submodule(owner).register_parameter(name, nn.Parameter(weight, requires_grad=False))
 
 
-def copy_of(module: M) -> M:
-    """`deepcopy` alone refuses the weight that the older spectral norm leaves behind after a forward."""
+def copy_of(module: M, lazily: bool = False) -> M:
+    """`lazily` shares each weight's memory until either side changes it."""
+    # `deepcopy` alone refuses the weight that the older spectral norm leaves behind after a forward.
     held = [value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value)]
-    return deepcopy(module, {id(value): value.detach().clone() for value in held if not value.is_leaf})
+    copies: dict[int, Any] = {id(value): value.detach().clone() for value in held if not value.is_leaf}
+    for weight in module.parameters() if lazily else ():
+        copies[id(weight)] = nn.Parameter(copy_on_write(weight.detach()), weight.requires_grad)
+    return deepcopy(module, copies)

@@ -79,12 +79,12 @@ class Feed:
         self._position += self.shard.batch_size
         return self.latest
 
-    def on_start(self, run: Any) -> None:
-        run.group.together(lambda: self.on_step(run))
+    def on_start(self, loop: Any) -> None:
+        loop.group.together(lambda: self.on_step(loop))
 
-    def on_step(self, run: Any) -> None:
+    def on_step(self, loop: Any) -> None:
         with record_function("data"):
-            for turn in range(0 if run.at_last_step else self.batches_a_step):
+            for turn in range(0 if loop.at_last_step else self.batches_a_step):
                 if (position := self._position + turn * self.shard.batch_size) not in self._fetched:
                     self._fetched[position] = self._fetch(position, TrainingError)
 

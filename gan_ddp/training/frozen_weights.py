@@ -18,7 +18,9 @@ def freeze_by_prefix(nets: Mapping[str, nn.Module], prefixes: Sequence[str]) -> 
         stem = prefix.rstrip(".*")
         if not (chosen := [weight for path, weight in weights.items() if f"{path}.".startswith(f"{stem}.")]):
             known = {".".join(path.split(".")[: max(stem.count(".") + 1, 2)]) for path in weights}
-            raise UserError(f"run.freeze has '{prefix}', and no weight's name begins so. {suggest(stem, sorted(known))}")
+            raise UserError(
+                f"run.freeze has '{prefix}', and no weight's name begins so. {suggest(stem, sorted(known))}"
+            )
         for weight in chosen:
             weight.requires_grad_(False)
     for name, net in nets.items():

@@ -3,7 +3,8 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -13,11 +14,19 @@ from gan_ddp import console
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, first_line
-from gan_ddp.models.blurring import FORMS, Call, Form, by_convolution
+from gan_ddp.models.blurring import FORMS, Call, Form, by_convolution, using
 from gan_ddp.training.feed import Shard
+from gan_ddp.training.setup import Setup
 
 _CALLS_TIMED, _REPEATS = 3, 5
 _LEAST_GAIN = 1.03
+
+
+@contextmanager
+def fastest_blur(setup: Setup, calls: Sequence[Call], recorded: str | None) -> Iterator[str | None]:
+    blur = choose_blur(setup.config.train, calls, setup.shard, recorded, setup.strategy.group)
+    with using(blur or "convolution"):
+        yield blur
 
 
 def choose_blur(

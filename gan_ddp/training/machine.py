@@ -37,6 +37,9 @@ class Precision:
         """The type of weights and inputs."""
         return torch.float64 if self.name == "fp64" else torch.float32
 
+    def on_host(self) -> "Precision":
+        return Precision("fp64" if self.name == "fp64" else "fp32", torch.device("cpu"))
+
     def autocast(self) -> AbstractContextManager[Any]:
         if self.name not in _AUTOCAST_TYPES:
             return nullcontext()

@@ -14,14 +14,13 @@ from gan_ddp.config.schema import (
     Fraction,
     NonNegative,
     OptimConfig,
-    OptimizerConfig,
     PositiveCount,
     ScheduleConfig,
     TrainConfig,
 )
-from gan_ddp.contracts import Role
 from gan_ddp.objectives.objective import Objective
 from gan_ddp.strategies.optimizers import DEFAULT_BETAS
+from gan_ddp.training.phases import Stage, stage_at
 
 # Maps the steps done since warm-up, and the steps that there are after it, to a multiple of the learning rate.
 Shape = Callable[[float, int], float]
@@ -45,6 +44,10 @@ def cosine(final_factor: Fraction = 0.0, span: Span = 1.0) -> Shape:
 
 def stepwise(every: PositiveCount = 10_000, factor: Fraction = 0.5, at: list[PositiveCount] | None = None) -> Shape:
     return lambda done, total: factor ** (done // every if at is None else sum(done >= step for step in at))
+
+
+def exponential(factor: Annotated[float, Field(gt=0, le=1)] = 0.99999) -> Shape:
+    return lambda done, total: factor**done
 
 
 def _ease(progress: float) -> float:
@@ -78,9 +81,9 @@ class Plateau:
         rising = self._mode == "max" or (self._mode == "auto" and higher_is_better)
         self._scheduler.mode, self._scheduler.best = ("max", -math.inf) if rising else ("min", math.inf)
 
-    def on_step(self, run: Any) -> None:
-        if not run.trainer.schedule.is_pretraining(run.step):
-            self.observe(run.due)
+    def on_step(self, loop: Any) -> None:
+        if loop.is_adversarial:
+            self.observe(loop.metrics.due)
 
     def observe(self, metrics: dict[str, float]) -> None:
         if self.metric in metrics:
@@ -100,7 +103,15 @@ class Plateau:
 
 
 SCHEDULES: Registry[Shape] = Registry(
-    "schedule", {"constant": constant, "linear": linear, "cosine": cosine, "step": stepwise, "plateau": Plateau}
+    "schedule",
+    {
+        "constant": constant,
+        "linear": linear,
+        "cosine": cosine,
+        "step": stepwise,
+        "exponential": exponential,
+        "plateau": Plateau,
+    },
 )
 
 
@@ -114,26 +125,24 @@ class Schedule:
         """How far the `final_*` values have taken over, from 0 to 1."""
         return _ease((step - 1) / (self._train.burn_in * self._train.steps))
 
-    def is_pretraining(self, step: float) -> bool:
-        return step <= self._train.pretrain_steps
+    def stage(self, step: float) -> Stage:
+        return stage_at(step, self._train)
 
-    def options(self, role: Role, step: float) -> dict[str, Any]:
+    def options(self, net: str, step: float) -> dict[str, Any]:
         """An optimizer's options for a step, counted from 1."""
-        optimizer: OptimizerConfig = getattr(self._optim, role)
-        if not self.is_pretraining(step):
+        optimizer = self._optim.of(net)
+        if self.stage(step) != "g_alone":
             rate = optimizer.lr * self._multiple(step - self._train.pretrain_steps)
         else:
-            rate = (
-                optimizer.lr if role == "discriminator" or self._train.pretrain_lr is None else self._train.pretrain_lr
-            )
+            rate = optimizer.lr if net != "generator" or self._train.pretrain_lr is None else self._train.pretrain_lr
         if optimizer.name not in ("adam", "adamw"):
             return {"lr": rate}
         beta1, beta2 = map(float, optimizer.arguments.get("betas", DEFAULT_BETAS))
         if optimizer.final_beta2 is not None:
             beta2 += (optimizer.final_beta2 - beta2) * self.burn_in(step)
         # Lazy regularisers add updates, and Adam moves equally far in each (Karras et al., arXiv:1912.04958).
-        updates = self._train.d_steps if role == "discriminator" else 1
-        lazy_updates = sum(1 / every for every in self._objective.regularizers_by_interval(role) if every > 1)
+        updates = self._train.d_steps if net == "discriminator" else 1
+        lazy_updates = sum(1 / every for every in self._objective.regularizers_by_interval(net) if every > 1)
         share = updates / (updates + lazy_updates)
         return {"lr": rate * share, "betas": (beta1**share, beta2**share)}
 

@@ -9,21 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from gan_ddp import console
-from gan_ddp.config.interpolation import escaped
 from gan_ddp.config.loading import Precedent, Request
 from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes, read_recipe
 from gan_ddp.config.registry import import_paths, is_import_path
 from gan_ddp.config.schema import ROLES, Config, ModelConfig
-from gan_ddp.config.stored import flatten, put_references, to_plain
+from gan_ddp.config.stored import flatten, to_plain
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, listing
 from gan_ddp.models.registry import IMPLIED
 from gan_ddp.runs.checkpoint_file import read_checkpoint, read_newest
+from gan_ddp.runs.folder import folder_of
 from gan_ddp.runs.resuming import without_launch_keys
 from gan_ddp.stored.description import Description, require_trust
 from gan_ddp.stored.loading import read_model
+from gan_ddp.strategies.registry import joins_a_run
 from gan_ddp.tasks import TASKS
 
+_SHAPE = ("resolution", "channels", "input_channels", "conditional")
 _SHAPING = ("name", "scale", "latent_dim")  # A built-in task's other arguments are the recipe's to choose.
 
 
@@ -31,15 +33,13 @@ def settle(config: Config, world: Group, own_nets: Collection[str] = ()) -> Conf
     """All ranks call this. Only the leader looks at files, and nothing is written."""
     world.together(lambda: _check_file_names(config))
     request = replace(Request.of(config), has_own_nets=bool(set(own_nets) & set(ROLES)))
-    precedent = world.on_leader(lambda: _of_run(config, request) or _of_model(config, request, "generator" in own_nets))
-    settled = world.together(lambda: request.resolve(precedent))
-    if precedent.is_whole:
-        for path in sorted(import_paths(settled) - import_paths(config)):
-            require_trust(path, config.run.trust_code)
-        if config.run.recorded_recipe == settled.run.recorded_recipe and settled.run.init_from is None:
-            asked = request.resolve() if request.has_own_nets else config
-            _say_what_is_kept(flatten(to_plain(asked)), flatten(to_plain(settled)))
-    return settled
+    stored = world.on_leader(lambda: _stored_config(folder_of(config)))
+    if stored is None:
+        precedent = world.on_leader(lambda: _of_model(config, request, "generator" in own_nets))
+        return world.together(lambda: request.resolve(precedent))
+    if _is_of_another_recipe(stored, request.recipe, config):  # All of it is then a change, to be taken or refused.
+        return world.together(request.resolve)
+    return world.together(lambda: _resumed(stored, config, request))
 
 
 def _check_file_names(config: Config) -> None:
@@ -50,13 +50,27 @@ def _check_file_names(config: Config) -> None:
             raise UserError(f"This locale cannot spell the path '{name}'. Set PYTHONUTF8=1.") from None
 
 
-def _of_run(config: Config, request: Request) -> Precedent | None:
+def _resumed(stored: dict[str, Any], config: Config, request: Request) -> Config:
     """A run goes on with the values that it has, whatever today's recipes and defaults say."""
-    if (stored := _stored_config(Path(config.run.dir).expanduser())) is None:
-        return None
-    if _is_of_another_recipe(stored, request.recipe, config):
-        return Precedent()  # All of it is then a change, to be taken or refused.
-    return Precedent(settings=[without_launch_keys(stored)], is_whole=True)
+    resumed = request.resolve(Precedent(settings=[without_launch_keys(stored)], is_whole=True))
+    for path in sorted(import_paths(resumed) - import_paths(config)):
+        require_trust(path, config.run.trust_code)
+    if resumed.run.init_from is not None:  # What followed from that model is no override of the user's.
+        shape = {key: value for key, value in stored["data"].items() if key in _SHAPE}
+        task = {key: value for key, value in stored.get("task", {}).items() if key in _SHAPING}
+        followed = {
+            "run": {"init_from": stored["run"]["init_from"]},
+            "model": stored["model"],
+            "task": task,
+            "data": shape,
+        }
+        recipe = resumed.run.recorded_recipe
+        config = request.resolve(Precedent(recipe if recipe in list_recipes() else None, [followed]))
+    elif request.has_own_nets:
+        config = request.resolve()
+    if config.run.recorded_recipe == resumed.run.recorded_recipe:
+        _say_what_is_kept(flatten(to_plain(config)), flatten(to_plain(resumed)))
+    return resumed
 
 
 def _stored_config(folder: Path) -> dict[str, Any] | None:
@@ -74,11 +88,19 @@ def _is_of_another_recipe(stored: dict[str, Any], named: str | None, config: Con
 
 def _say_what_is_kept(asked: dict[str, Any], resumed: dict[str, Any]) -> None:
     """An override that is left out, or a recipe that has changed, would otherwise go unnoticed."""
-    settled = ("data.channels", "train.channels_last", "run.", "optim.", *(f"args.{name}" for name in IMPLIED))
+    filled_in = (
+        "data.channels",
+        "data.conditional",
+        "train.channels_last",
+        "eval.features",
+        "run.",
+        "optim.",
+        *IMPLIED,
+    )
     kept = [
         f"{key}={value}"
         for key, value in resumed.items()
-        if value != asked.get(key) and not (asked.get(key) is None and any(each in key for each in settled))
+        if value != asked.get(key) and not (asked.get(key) in (None, "auto") and any(each in key for each in filled_in))
     ]
     if kept:
         console.say(f"The run keeps its own {listing(kept)}. An override changes a setting.")
@@ -90,7 +112,7 @@ def _of_model(config: Config, request: Request, own_generator: bool) -> Preceden
     try:
         model = read_model(config.run.init_from).description
     except UserError:
-        if config.strategy.arguments.get("role") == "worker":  # It gets its weights from the server.
+        if joins_a_run(config.strategy):  # It gets its weights from the server.
             return Precedent()
         raise
     precedent = Precedent() if model.supplied else _follow(_as_config(model), _recipe_for(model), config, request)
@@ -109,13 +131,17 @@ def _as_config(model: Description) -> dict[str, Any]:
         "conditional": None if model.class_names else False,
     }
     args = {key: value for key, value in model.args.items() if key not in IMPLIED or model.task["name"] == "generate"}
-    return {"model": {"name": model.name, "args": args, "discriminator": model.discriminator}, "task": model.task, "data": data}
+    return {
+        "model": {"name": model.name, "args": args, "discriminator": model.discriminator},
+        "task": model.task,
+        "data": data,
+    }
 
 
 def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request: Request) -> Precedent:
     """A user who chose a recipe or a model keeps it, and only the same model takes the stored one's arguments."""
     name, task = stored["model"]["name"], stored["task"]
-    is_dcgan = name == ModelConfig().name  # Which a file implies, and which the default recipe had in version 0.1.0.
+    is_dcgan = name == ModelConfig().name  # Which a user's file implies, as does the default recipe for other nets.
     names_others = request.recipe is not None and not (is_dcgan and request.recipe == DEFAULT_RECIPE)
     names_others = names_others or request.sets("model.name") or config.model.generator is not None
     if chosen := names_others or (is_dcgan and request.file is not None):
@@ -124,7 +150,7 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
     else:
         require_trust(name, config.run.trust_code)
 
-    data = {key: stored["data"][key] for key in ("resolution", "channels", "input_channels", "conditional")}
+    data = stored["data"]
     # The recipe's arguments go first: one that the model lacks had its default.
     own, beside = {"name": name, "args": stored["model"]["args"]}, stored["model"]["discriminator"]
     if beside or config.model.generator:
@@ -147,7 +173,7 @@ def _recipe_for(model: Description) -> str | None:
     """The one that trained it, or else the one named after its nets."""
     if model.recipe is not None:
         return model.recipe
-    if model.name == "dcgan":  # Version 0.1.0 fine-tuned these with no recipe named.
+    if model.name == ModelConfig().name:  # Its own recipe is for GPUs.
         return DEFAULT_RECIPE
     named = (recipe for recipe in list_recipes() if read_recipe(recipe)["model"]["name"] == model.name)
     return model.name if model.name in list_recipes() else next(named, None)

@@ -7,8 +7,8 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from gan_ddp.contracts import Role
 from gan_ddp.distributed.group import Group
+from gan_ddp.runs.checkpoint_file import net_key
 from gan_ddp.runs.folder import RunFolder, writing
 from gan_ddp.runs.spool import ALIGNMENT, Spool, release_spooled
 from gan_ddp.strategies.anatomy import tensors_in
@@ -57,11 +57,11 @@ class HeldCheckpoint:
 
         self.outline = group.on_leader(lambda: apply_to_collection(folder.acquire(spooled=True), Tensor, ticket))
 
-    def deal(self, nets: dict[Role, nn.Module]) -> dict[str, Any]:
+    def deal(self, nets: dict[str, nn.Module]) -> dict[str, Any]:
         """The checkpoint, with whatever belongs to a sharded weight sharded like it. This can be done once."""
         checkpoint, self.outline = self.outline, None
         for role, net in nets.items():
-            tables = [checkpoint[role], checkpoint["strategy"]["optimizers"][role]]
+            tables = [checkpoint[net_key(role)], checkpoint["strategy"]["optimizers"][role]]
             tables += [checkpoint["generator_ema"]] if role == "generator" else []
             for name, weight in net.named_parameters():
                 for table in (each for each in tables if name in each):

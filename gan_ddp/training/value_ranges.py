@@ -10,7 +10,6 @@ from torch import Tensor
 
 from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
-from gan_ddp.contracts import Role
 from gan_ddp.data import TrainingSet
 from gan_ddp.evaluation.sampling import spread_indices
 from gan_ddp.runs.pictures import are_pictures
@@ -44,7 +43,7 @@ def ending_of(output: Tensor) -> Ending | None:
     return None
 
 
-def check_ranges(endings: dict[Role, Ending | None], data: TrainingSet, loss: str, is_zoo: bool) -> list[str]:
+def check_ranges(endings: dict[str, Ending | None], data: TrainingSet, loss: str, is_zoo: bool) -> list[str]:
     """What is wrong. `is_zoo` says that G is one of ours, which make images from -1 to 1."""
     faults = list(_about_samples(endings.get("generator"), data, is_zoo))
     if (ending := endings.get("discriminator")) and not is_import_path(loss):

@@ -82,7 +82,7 @@ def test_inputs_with_one_stem_both_get_a_result_and_no_input_is_overwritten(tmp_
 @pytest.mark.parametrize("shape", [(151, 205), (96, 97), (5, 200)])
 def test_tiles_of_an_upscaler_give_the_whole_images_result(shape, tmp_path):
     torch.manual_seed(0)
-    generator, pixels = esrgan.build(32, 3, 0, 4, 2, 1)[0], noise(*shape, 3)
+    generator, pixels = esrgan.build(32, 3, 0, 4, 2, 1).generator(), noise(*shape, 3)
     for weight in generator.parameters():
         weight.data.mul_(2)
     expected, sides = whole(generator, pixels), []
@@ -120,7 +120,7 @@ def test_a_users_net_gets_sizes_that_it_can_take(tmp_path):
 
 
 def test_reverse_runs_the_other_direction_with_its_channels(tmp_path):
-    generator, pixels = cyclegan.build(32, 3, 0, 2, input_channels=1, blocks=1)[0], noise(21, 30, 3)
+    generator, pixels = cyclegan.build(32, 3, 0, 2, input_channels=1, blocks=1).generator(), noise(21, 30, 3)
     assert applied(generator, pixels, tmp_path).shape == (21, 30, 3)
     result = applied(generator, pixels, tmp_path, reverse=True)
     assert np.abs(result - whole(generator.to_inputs, pixels)[..., 0]).max() <= 1

@@ -64,7 +64,7 @@ def test_a_published_file_gives_the_published_nets_images(layout, unshuffle, cha
     state, image, expected = published(layout, unshuffle, channels)
     torch.save(wrap(state), tmp_path / "file.pth")
     arguments, weights = recognise(torch.load(tmp_path / "file.pth", weights_only=True))
-    generator = esrgan.build(32, num_classes=0, **arguments)[0]
+    generator = esrgan.build(32, num_classes=0, **arguments).generator()
     generator.load_state_dict(weights)
     torch.testing.assert_close((generator(2 * image - 1) + 1) / 2, expected)
 

@@ -15,15 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from gan_ddp.config.registry import check_arguments
 from gan_ddp.errors import UserError
 from gan_ddp.inference.free_sizes import export_with_free_sizes
-from gan_ddp.models import autoencoder, cyclegan, esrgan, pix2pix
+from gan_ddp.models import esrgan, get_model, pix2pix
 
-BUILDERS = {
-    "pix2pix": pix2pix.build,
-    "cyclegan": cyclegan.build,
-    "esrgan": esrgan.build,
-    "autoencoder_kl": autoencoder.build_kl,
-    "vqgan": autoencoder.build_vq,
-}
 NARROW = {"width": 6, "multipliers": [1, 2], "blocks": 1, "latent_channels": 3}
 CASES = {
     "pix2pix": {"width": 2, "dropout": 0},
@@ -40,7 +33,7 @@ CASES = {
 
 def nets(case, dtype=torch.float64, resolution=32):
     torch.manual_seed(0)
-    built = BUILDERS[case.partition("-")[0]](resolution, 3, 0, **CASES[case])
+    built = get_model(case.partition("-")[0], resolution, 3, 0, **CASES[case])
     for net in built:
         for parameter in net.parameters():
             parameter.data.add_(0.05 * torch.randn_like(parameter))
@@ -161,11 +154,11 @@ def test_exports_have_free_batch_height_and_width(case):
 
 @pytest.mark.parametrize(("resolution", "stride"), [(16, 16), (96, 32), (100, 16), ([256, 512], 256), (1024, 256)])
 def test_the_unet_takes_its_depth_from_the_size(resolution, stride):
-    assert pix2pix.build(resolution, 3, 0, width=1)[0].stride == stride
+    assert pix2pix.build(resolution, 3, 0, width=1).generator().stride == stride
 
 
 def test_the_unet_drops_out_in_three_layers_and_only_in_training():
-    generator = pix2pix.build(256, 3, 0, width=1)[0]
+    generator = pix2pix.build(256, 3, 0, width=1).generator()
     assert [isinstance(up.dropout, torch.nn.Dropout) for up in generator.up] == [False] + [True] * 3 + [False] * 3
     x = torch.randn(1, 3, 256, 256)
     assert not torch.equal(generator(x), generator(x))
@@ -200,7 +193,9 @@ def test_what_cannot_be_built_is_refused(name, resolution, classes, args, messag
 
 
 def test_cyclegan_has_two_directions_and_no_gradient_for_cancelled_biases():
-    generator, discriminator = (net.double() for net in cyclegan.build(32, 3, 0, 2, input_channels=1, blocks=1))
+    generator, discriminator = (
+        net.double() for net in get_model("cyclegan", 32, 3, 0, width=2, input_channels=1, blocks=1)
+    )
     back = generator(generator(inputs_for(generator)), reverse=True)
     assert back.shape == (2, 1, 32, 32)
     discriminator(back, reverse=True)[0].sum().backward()
@@ -210,7 +205,7 @@ def test_cyclegan_has_two_directions_and_no_gradient_for_cancelled_biases():
 
 
 def test_add_bicubic_starts_near_bicubic():
-    generator, x = esrgan.build(32, 3, 0, 8, 2, 1, add_bicubic=True)[0], torch.rand(1, 3, 16, 16)
+    generator, x = esrgan.build(32, 3, 0, 8, 2, 1, add_bicubic=True).generator(), torch.rand(1, 3, 16, 16)
     assert (generator(x) - F.interpolate(x, scale_factor=2, mode="bicubic")).abs().max() < 0.02
 
 

@@ -4,10 +4,11 @@ from launching import TOY, Job, assert_identical, metrics, start, train
 from torch import nn
 from toys import sabotage
 
+from gan_ddp.config.schema import ROLES
 from gan_ddp.distributed.world import join_world
 from gan_ddp.objectives.batch import Result
 from gan_ddp.strategies.adascale import AdaScaleStrategy
-from gan_ddp.strategies.base import ROLES, StrategySetup
+from gan_ddp.strategies.base import StrategySetup
 
 
 def check_gain(independent):
@@ -17,7 +18,7 @@ def check_gain(independent):
         strategy.check("run", micro_batches=4)
         nets = [strategy.wrap(nn.Linear(5000, 1, bias=False)) for _ in ROLES]
         sgd = dict.fromkeys(ROLES, torch.optim.SGD)
-        strategy.build_optimizers(*nets, StrategySetup(sgd))
+        strategy.build_optimizers(dict(zip(ROLES, nets, strict=True)), StrategySetup(sgd))
         source = torch.Generator().manual_seed(world.rank if independent else 0)
         for step in range(1, 21):
             strategy.set_options({role: {"lr": 0.1} for role in ROLES})

@@ -96,7 +96,7 @@ def die_in_the_second_gather(victim, *arguments):
         state, sharded_state.whole = gather_state(*arguments), counted
         return state
 
-    gan_ddp.training.checkpointing.gather_state = gather_and_arm
+    gan_ddp.training.callbacks.checkpointing.gather_state = gather_and_arm
     with pytest.raises(TrainingError, match="lost contact"):
         launch(*arguments)
 

@@ -17,6 +17,7 @@ from gan_ddp.models import blurring
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.ddp import DDPStrategy
 from gan_ddp.training import build
+from gan_ddp.training.ema import copy_of
 from gan_ddp.training.preflight import Findings
 from gan_ddp.training.replay import Replayer
 
@@ -37,9 +38,9 @@ def test_a_step_runs_on_the_meta_device(recipe, monkeypatch):
     config = gan_ddp.load_config(recipe, [*narrowed(recipe), "train.precision=fp32", "data.flip=true"])
     world = Group(device=torch.device("meta"))
     strategy = Unwrapped(world, bucket_megabytes=1, compress_gradients=False)
-    monkeypatch.setattr(build, "try_out", lambda *_: Findings())
-    with ExitStack() as cleanup:
-        trainer = build.assemble(*build.prepare(config, strategy, world), strategy, cleanup)
+    monkeypatch.setattr("gan_ddp.training.setup.build_strategy", lambda *_: strategy)
+    monkeypatch.setattr(build, "try_out", lambda setup, data, nets: Findings(copy_of(nets["generator"])))
+    with build.bare_trainer(config, world) as trainer:
         for scale in strategy.loss_scales.values():
             scale.enabled = True
         trainer.train_step(12)  # The lazy regularisers are due too.
@@ -106,7 +107,7 @@ def step_eagerly_and_replayed(recipe, device, options):
     with join_world(device) as world, build.bare_trainer(config, world) as trainer, blur:
         for replay in (False, True):
             if replay:
-                Replayer(trainer, config.train, own_parts=True).start()  # It raises unless they match eager ones.
+                Replayer(trainer, config.train, all_ours=True).start()  # It raises unless they match eager ones.
             list(islice(trainer.steps(), 6))
             with never_waiting(device):
                 list(islice(trainer.steps(), 6))

@@ -11,12 +11,12 @@ import gan_ddp
 from gan_ddp.distributed.world import join_world
 from gan_ddp.models import convolution
 from gan_ddp.training.build import bare_trainer
+from gan_ddp.training.phases import plan_phases
 from gan_ddp.training.replay import rehearsal as rehearsing
 from gan_ddp.training.replay.comparison import folded
 from gan_ddp.training.replay.freezing import NotReplayable, require_no_host_work
 from gan_ddp.training.replay.program import Program, aten
-from gan_ddp.training.replay.rehearsal import Rehearsal, parts_of
-from gan_ddp.training.trainer import plan_phases
+from gan_ddp.training.replay.rehearsal import Rehearsal
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def traced(recipe, *options, device="cpu"):
     """Of G's update alone, to be quick."""
     config = gan_ddp.load_config(recipe, [*(narrowed(recipe) if recipe else TOY), "train.reuse_fakes=false", *options])
     with join_world(device) as world, bare_trainer(config, world) as trainer:
-        phases = plan_phases(*parts_of(trainer).values(), config.train)
+        phases = plan_phases(trainer.nets, trainer.objective, config.train)
         rehearsal = Rehearsal(trainer, [replace(each, new_reals=True) for each in phases if each.name == "g"], True)
         rehearsal.run_eagerly()
         rehearsal.trace()

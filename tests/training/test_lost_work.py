@@ -134,7 +134,7 @@ def test_a_damaged_line_does_not_take_later_metrics_with_it(run, scores):
 
 def disturbed_evaluation(argv, at, deed):
     """The last rank meets the `deed` in the evaluation of step `at`, which then has minutes to go on all ranks."""
-    from gan_ddp.training.scoring import Scorer
+    from gan_ddp.training.callbacks.scoring import Scorer
 
     score = Scorer.on_step
 

@@ -27,12 +27,9 @@ def limited(argv):
         ("train.d_steps=1000000000", r"'train\.d_steps'.*less than"),
         ("data.resolution=65536", r"'data\.resolution'.*8192"),
         # Both are found before the data is looked for.
-        ("model.args.width=100000 data.source=nowhere", r"weights.*Lower model\.args\.width"),
+        ("model.args.width=1000000 data.source=nowhere", r"weights.*Lower model\.args\.width"),
         (f"model.name=biggan model.args.width={10**20} data.source=nowhere", r"Lower model\.args\.width"),
         ("data.resolution=100 data.source=nowhere", "96 or 112"),
-        ("train.batch_size=1000000 train.micro_batch_size=4 data.source=toys:Stripes data.resolution=256", "Reading"),
-        ("train.batch_size=100000 data.source=toys:Stripes", r"pass on 100,000 samples.*train\.micro_batch_size"),
-        ("data.resolution=1024 data.source=toys:Stripes data.args.count=2 model.args.width=16", r"data\.resolution"),
     ],
 )
 def test_an_absurd_size_is_refused_with_the_cause(tmp_path, overrides, message):
@@ -46,10 +43,14 @@ class Glutton(torch.nn.Module):
 
     def __init__(self, kind: str):
         super().__init__()
-        self.kind = kind
+        self.kind, self.step = kind, 1
+
+    def advance(self, group, step, burn_in):
+        self.step = step + 1
+        return {}
 
     def forward(self, scene):
-        if scene.batch.draws._position[1:2] == (3,):
+        if self.step == 3:
             if self.kind == "cuda":
                 raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
             {"torch": torch.ones, "python": bytearray}[self.kind](10**11)

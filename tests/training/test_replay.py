@@ -25,7 +25,7 @@ import gan_ddp
 from gan_ddp.distributed.world import join_world
 from gan_ddp.objectives.batch import Batch
 from gan_ddp.training.build import bare_trainer
-from gan_ddp.training.profiling import count_calls
+from gan_ddp.training.callbacks.profiling import count_calls
 from gan_ddp.training.replay import Replayer, update
 from gan_ddp.training.replay.program import Program
 from gan_ddp.training.replay.tape import Tape
@@ -248,7 +248,7 @@ def test_the_check_at_launch_catches_a_planted_fault(tmp_path, monkeypatch, plan
     config = gan_ddp.load_config(None, [*PENALISED, "augment={name: ada, groups: [blit]}", "train.replay=true"])
     with join_world("cpu") as world, bare_trainer(config, world) as trainer:
         with pytest.raises(gan_ddp.UserError, match="differ from the eager update's"):
-            Replayer(trainer, config.train, own_parts=True).start()
+            Replayer(trainer, config.train, all_ours=True).start()
         assert not trainer.replayed
 
 
@@ -258,7 +258,7 @@ def test_few_operators_are_called_outside_the_graph(recipe):
     config = gan_ddp.load_config(recipe, options)
     with join_world("cpu") as world, bare_trainer(config, world) as trainer:
         assert count_calls(trainer, 1).most_outside > 100
-        Replayer(trainer, config.train, own_parts=True).start()
+        Replayer(trainer, config.train, all_ours=True).start()
         calls = count_calls(trainer, 4)
     assert calls.inside > 100
     assert calls.most_outside <= 60
@@ -275,7 +275,7 @@ def try_beside_the_graphs():
                 if message and world.rank == 1:
                     raise RuntimeError(message)
 
-            Replayer(trainer, config.train.model_copy(update=settings), own_parts=True).start(trial=trial)
+            Replayer(trainer, config.train.model_copy(update=settings), all_ours=True).start(trial=trial)
             return bool(trainer.replayed)
 
         assert start({}, None)

@@ -126,7 +126,7 @@ class Counting(toys.Generator):
 
 
 def test_no_pass_through_g_is_larger_than_the_micro_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr("gan_ddp.training.previews._STEPS_BEFORE_COLLAPSE_CHECKS", 0)
+    monkeypatch.setattr("gan_ddp.training.callbacks.previews._STEPS_BEFORE_COLLAPSE_CHECKS", 0)
     options = [*TOY, "data.args.count=80", "train={steps: 2, micro_batch_size: 3}", "eval={every: 1, samples: 40}"]
     config = gan_ddp.load_config(None, [*options, f"run.dir={tmp_path}"])
     gan_ddp.train(config, generator=Counting(True, 0), discriminator=toys.Discriminator(False, False))

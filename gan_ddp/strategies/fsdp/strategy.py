@@ -10,7 +10,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.profiler import record_function
 
 from gan_ddp import console
-from gan_ddp.contracts import Role
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.strategies.anatomy import Anatomy
@@ -31,7 +30,7 @@ class FSDPStrategy(DDPStrategy):
         self._mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, world.tensors), world.device.type)
         self._sharded: list[ShardedNet] = []
 
-    def shard(self, role: Role, net: nn.Module, anatomy: Anatomy) -> None:
+    def shard(self, role: str, net: nn.Module, anatomy: Anatomy) -> None:
         if any(isinstance(module, torch.jit.ScriptModule) for module in net.modules()):
             raise UserError(f"The {role} holds TorchScript, which fsdp cannot shard. Pass plain modules, or use zero.")
         sizes = {name: weight.numel() for name, weight in trained_parameters(net).items()}
@@ -48,7 +47,7 @@ class FSDPStrategy(DDPStrategy):
         """A sharded net is its own wrapper."""
         return net
 
-    def update(self, phase: str, role: Role, closures: Sequence[Closure]) -> Outcome:
+    def update(self, phase: str, role: str, closures: Sequence[Closure]) -> Outcome:
         """FSDP reduces a block's gradients in every backward, so that accumulation too keeps only shards."""
         statistics: dict[str, Tensor] = {}
         self._clear_gradients(role)
@@ -63,13 +62,13 @@ class FSDPStrategy(DDPStrategy):
         cast(LocalOptimizer, self.optimizers[role]).take_gradients()
         return self._step(phase, role, statistics)
 
-    def _average_unsharded(self, role: Role) -> None:
+    def _average_unsharded(self, role: str) -> None:
         for weight in self.beside_nets[role].values():
             weight.grad = gradient_or_zeros(weight)
         if gradients := [gradient_or_zeros(each) for each in self.weights[role].values() if not is_sharded(each)]:
             overwrite(gradients, unpack(self._average_(pack(gradients)), gradients))
 
-    def _gradient_norm(self, role: Role) -> Tensor:
+    def _gradient_norm(self, role: str) -> Tensor:
         # The leader alone counts what all ranks hold.
         counted = [
             piece.grad
@@ -79,7 +78,7 @@ class FSDPStrategy(DDPStrategy):
         nothing = next(iter(self.optimizers[role].parameters.values())).new_zeros(1)
         return self.group.sum_(gradient_norm([nothing, *counted]).square()).sqrt()
 
-    def _build_optimizer(self, role: Role) -> GuardedOptimizer:
+    def _build_optimizer(self, role: str) -> GuardedOptimizer:
         if not treats_rows_apart(self.setup.optimizers[role], self.group.device):
             raise UserError(
                 f"'optim.{role}' looks at whole weights, and under fsdp a rank has only some rows of each. "

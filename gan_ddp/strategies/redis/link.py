@@ -23,11 +23,12 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from torch import Tensor
 
+from gan_ddp.config.schema import ROLES
 from gan_ddp.config.stored import hide_password
 from gan_ddp.errors import PeerLost, UserError
 
 PASSWORD_VARIABLE = "GAN_DDP_REDIS_PASSWORD"
-KEYS = ("server", "requests", "generator", "discriminator", "objective")
+KEYS = ("server", "requests", "objective")
 POLL_SECONDS = 0.25
 _COMMANDS = (
     "PING, SELECT, GET, SET, DEL, HGET, HMGET, HSET, RPUSH, BLPOP, PEXPIRE, PTTL, MULTI, EXEC, EVAL, PUBLISH, "
@@ -147,3 +148,7 @@ def decode(message: bytes) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def members(tensors: dict[str, Tensor], group: str, like: dict[str, Tensor]) -> list[Tensor]:
     """A decoded group's tensors, in the order of `like`."""
     return [tensors[f"{group}/{name}"] for name in like]
+
+
+def weights_key(net: str) -> str:
+    return net if net in ROLES else f"net:{net}"

@@ -4,7 +4,7 @@ import json
 import threading
 import time
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from gan_ddp import console
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import PeerLost, UserError
-from gan_ddp.objectives.batch import Role
-from gan_ddp.strategies.base import ROLES, Closure, Gradients, Outcome, Strategy, StrategySetup, norm_key
-from gan_ddp.strategies.redis.link import KEYS, POLL_SECONDS, Link, decode, encode, members
+from gan_ddp.strategies.base import Closure, Gradients, Outcome, Strategy, StrategySetup, norm_key
+from gan_ddp.strategies.redis.link import KEYS, POLL_SECONDS, Link, decode, encode, members, weights_key
 from gan_ddp.strategies.redis.private import PrivateRedis
 from gan_ddp.strategies.tensors import gradient_norm, laid_out_like, overwrite, stored_buffers
 
@@ -34,7 +33,7 @@ class RedisServer(Strategy):
         self._link, self._max_staleness, self._private, self._launch = link, max_staleness, private, launch
         self._session, self._closing = uuid.uuid4().hex, threading.Event()
         self._renewer = threading.Thread(target=self._renew_keys, name="redis-keys", daemon=True)
-        self._versions = dict.fromkeys(ROLES, 0)
+        self._versions: Counter[str] = Counter()
         self._statistics: dict[str, list[float]] = defaultdict(list)
         self._failure: PeerLost | UserError | None = None
 
@@ -42,8 +41,8 @@ class RedisServer(Strategy):
         self._run_name = run_name
         self._link.scope_to(run_name)
 
-    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, setup: StrategySetup) -> None:
-        super().build_optimizers(generator, discriminator, setup)
+    def build_optimizers(self, nets: dict[str, nn.Module], setup: StrategySetup) -> None:
+        super().build_optimizers(nets, setup)
         with self._link.reporting_faults():
             if self._link.live_session():
                 raise UserError(
@@ -64,10 +63,10 @@ class RedisServer(Strategy):
             self._failure = error  # Raised in `close`, after the loop has saved what there is.
             return None
 
-    def update(self, phase: str, role: Role, closures: Sequence[Closure]) -> Outcome:
+    def update(self, phase: str, role: str, closures: Sequence[Closure]) -> Outcome:
         return self.apply(phase, role, Gradients({}, {}))
 
-    def apply(self, phase: str, role: Role, gradients: Gradients) -> Outcome:
+    def apply(self, phase: str, role: str, gradients: Gradients) -> Outcome:
         """The updates have happened by now. This hands over what they reported."""
         device, statistics = self.group.device, self._statistics
         means = {name: torch.tensor(sum(values) / len(values), device=device) for name, values in statistics.items()}
@@ -84,7 +83,7 @@ class RedisServer(Strategy):
             elif self._renewer.ident is None:  # Its workers are still waiting for it to appear.
                 self._link.client.publish(self._link.key("workers"), json.dumps({"failed": self._launch}))
             if self._failure is None and self._link.live_session() == self._session:
-                self._link.client.delete(*map(self._link.key, KEYS))
+                self._link.client.delete(*self._keys)
             deadline = time.monotonic() + self._link.timeout
             while self._private and not (failed or self._failure) and time.monotonic() < deadline:
                 if not self._link.listeners("workers"):
@@ -97,13 +96,21 @@ class RedisServer(Strategy):
             raise self._failure
 
     def _announce(self) -> None:
-        self._link.client.delete(*map(self._link.key, KEYS))
-        for role in ROLES:
+        self._link.client.delete(*self._keys)
+        for role in self.nets:
             self._publish_weights(role)
-        self._publish("objective", encode({"identity": self.setup.identity}, buffers=self.setup.objective_buffers))
+        setup = self.setup
+        self._publish(
+            "objective",
+            encode({"identity": setup.identity}, buffers=setup.objective_buffers, frozen=setup.frozen_state),
+        )
         self._link.subscribe(f"alive:{self._session}")
         self._link.client.set(self._link.key("server"), self._session, px=self._lifetime)
         self._renewer.start()
+
+    @property
+    def _keys(self) -> list[str]:
+        return [self._link.key(name) for name in (*KEYS, *map(weights_key, self.nets))]
 
     @property
     def _lifetime(self) -> int:
@@ -112,13 +119,13 @@ class RedisServer(Strategy):
     def _renew_keys(self) -> None:
         with suppress(redis.RedisError):  # The main thread meets the same error, and reports it.
             while not self._closing.wait(min(self._link.timeout / 4, 10)):
-                for name in KEYS:
-                    self._link.client.pexpire(self._link.key(name), self._lifetime)
+                for key in self._keys:
+                    self._link.client.pexpire(key, self._lifetime)
 
-    def _publish_weights(self, role: Role) -> None:
+    def _publish_weights(self, role: str) -> None:
         net = self.nets[role]
         state = dict(net.named_parameters()) | stored_buffers(net) | self.beside_nets[role]
-        self._publish(role, encode({}, state=state), self._versions[role])
+        self._publish(weights_key(role), encode({}, state=state), self._versions[role])
 
     def _publish(self, name: str, message: bytes, version: int = 0) -> None:
         key = self._link.key(name)
@@ -173,6 +180,7 @@ class RedisServer(Strategy):
             return "dropped"
         for weight, gradient in zip(weights.values(), gradients, strict=True):
             weight.grad = laid_out_like(weight, gradient)
+        self._clip_(role, self.optimizers[role].gradients(), norm)
         self.optimizers[role].step(norm.isfinite().to(self.group.device))
         overwrite(buffers.values(), members(tensors, "buffers", buffers))
         self._versions[role] += 1

@@ -5,15 +5,15 @@ import os
 import socket
 import time
 import uuid
+from collections import defaultdict
 from typing import Any
 
 from torch import Tensor
 
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import PeerLost, UserError
-from gan_ddp.objectives.batch import Role
-from gan_ddp.strategies.base import ROLES, Gradients, Outcome, Strategy
-from gan_ddp.strategies.redis.link import POLL_SECONDS, Link, decode, encode, members
+from gan_ddp.strategies.base import Gradients, Outcome, Strategy
+from gan_ddp.strategies.redis.link import POLL_SECONDS, Link, decode, encode, members, weights_key
 from gan_ddp.strategies.tensors import gradient_norm, overwrite, stored_buffers
 
 # Only for the server that we know, so that no request outlives it or reaches its successor.
@@ -30,8 +30,8 @@ class RedisWorker(Strategy):
         super().__init__(alone)
         self.keeps_records, self._link, self._launch = False, link, launch
         self._name = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
-        self._versions = dict.fromkeys(ROLES, -1)
-        self._verdicts: list[tuple[Role, str]] = []  # Of this step's gradients.
+        self._versions: dict[str, int] = defaultdict(lambda: -1)
+        self._verdicts: list[tuple[str, str]] = []  # Of this step's gradients.
         self._run_is_over, self._session = False, ""
 
     def check(self, run_name: str, micro_batches: int) -> None:
@@ -51,11 +51,11 @@ class RedisWorker(Strategy):
             if (reply := self._request(self._report(), buffers=self.setup.objective_buffers)) is None:
                 return None
             self._verdicts = []
-            for role in ROLES:
+            for role in self.nets:
                 self._pull(role)
         return reply["step"]
 
-    def apply(self, phase: str, role: Role, gradients: Gradients) -> Outcome:
+    def apply(self, phase: str, role: str, gradients: Gradients) -> Outcome:
         own, statistics = gradients.by_name, gradients.statistics
         self.loss_scales[role].unscale_(list(own.values()))
         finite = gradient_norm(own.values()).isfinite()
@@ -94,14 +94,15 @@ class RedisWorker(Strategy):
                     f"The server of {self._run_name} has another model, loss, data, batch size or seed. "
                     "Launch a worker with the server's own command, plus strategy.role=worker."
                 )
-            buffers = self.setup.objective_buffers
-            overwrite(buffers.values(), members(tensors, "buffers", buffers))
+            for name, state in [("buffers", self.setup.objective_buffers), ("frozen", self.setup.frozen_state)]:
+                overwrite(state.values(), members(tensors, name, state))
 
     def _report(self) -> dict[str, Any]:
         """The request for a step, which also tells how the last one went."""
         of_generator = [verdict for role, verdict in self._verdicts if role == "generator"]
+        decisive = of_generator or [verdict for _, verdict in self._verdicts]  # D may be learning alone.
         finite = all(verdict != "rejected" for _, verdict in self._verdicts)
-        return {"kind": "step", "completed": bool(of_generator) and of_generator[0] != "dropped", "finite": finite}
+        return {"kind": "step", "completed": bool(decisive) and decisive[0] != "dropped", "finite": finite}
 
     def _request(self, header: dict[str, Any], **groups: dict[str, Tensor]) -> dict[str, Any] | None:
         """Wait for the server's reply for as long as it lives. None once the run is over."""
@@ -132,8 +133,8 @@ class RedisWorker(Strategy):
         self._run_is_over |= "finished" in reply
         return None if self._run_is_over else reply
 
-    def _pull(self, role: Role) -> None:
-        key, net = self._link.key(role), self.nets[role]
+    def _pull(self, role: str) -> None:
+        key, net = self._link.key(weights_key(role)), self.nets[role]
         if self._link.client.hget(key, "version") == str(self._versions[role]).encode():
             return
         version, message = self._link.client.hmget(key, "version", "message")

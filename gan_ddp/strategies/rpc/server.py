@@ -19,7 +19,6 @@ from torch.distributed import rpc
 
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import PeerLost, UserError
-from gan_ddp.objectives.batch import Role
 from gan_ddp.strategies.base import StrategySetup
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.parameter_server import SynchronousServer
@@ -59,9 +58,9 @@ class RpcServer(SynchronousServer):
         super().__init__(world)
         self._started = False
 
-    def build_optimizers(self, generator: nn.Module, discriminator: nn.Module, setup: StrategySetup) -> None:
+    def build_optimizers(self, nets: dict[str, nn.Module], setup: StrategySetup) -> None:
         self._start_rpc()
-        super().build_optimizers(generator, discriminator, setup)
+        super().build_optimizers(nets, setup)
 
     def close(self, failed: bool) -> None:
         _outbox.clear()
@@ -81,10 +80,10 @@ class RpcServer(SynchronousServer):
             rpc.init_rpc(f"rank{self.group.rank}", None, self.group.rank, self.group.size, options)
         self._started = True
 
-    def _build_optimizer(self, role: Role) -> GuardedOptimizer:
+    def _build_optimizer(self, role: str) -> GuardedOptimizer:
         return _OwnedOptimizer(self.weights[role], self.setup.optimizers[role])
 
-    def _serve(self, role: Role, zeros: list[Tensor]) -> Tensor:
+    def _serve(self, role: str, zeros: list[Tensor]) -> Tensor:
         optimizer, weights, buffers = self.optimizers[role], self._weights(role), self._buffers(role)
         assert isinstance(optimizer, _OwnedOptimizer)
         workers = range(1, self.group.size)
@@ -95,7 +94,8 @@ class RpcServer(SynchronousServer):
                 calls = [rpc.rpc_async(worker, _answer, (views,)) for worker in workers]
                 products, worker_buffers = zip(*torch.futures.wait_all(calls), strict=True)
                 dist_autograd.backward(context, [torch.stack(products).mean()])
-                norm = gradient_norm(dist_autograd.get_gradients(context).values())
+                norm = gradient_norm(gradients := dist_autograd.get_gradients(context).values())
+                self._clip_(role, gradients, norm)
                 optimizer.distributed.step(context)
             overwrite(buffers, [torch.stack(each).double().mean(0) for each in zip(*worker_buffers, strict=True)])
             state = [tensor.detach() for tensor in weights + buffers]
@@ -103,7 +103,7 @@ class RpcServer(SynchronousServer):
         self.group.barrier()
         return norm
 
-    def _submit(self, role: Role, gradients: list[Tensor]) -> None:
+    def _submit(self, role: str, gradients: list[Tensor]) -> None:
         _outbox.update(gradients=gradients, buffers=self._buffers(role), weights=self._weights(role))
         self.group.barrier()
         self.group.barrier()  # Between the two, the server makes its calls.

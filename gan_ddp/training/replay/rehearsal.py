@@ -6,11 +6,10 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.contracts import ROLES
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.distributed.global_mean import without_communication
 from gan_ddp.objectives.augmentation import AdaptiveAugmentation
-from gan_ddp.objectives.wrapped import unwrap
+from gan_ddp.training.phases import Phase
 from gan_ddp.training.replay import comparison
 from gan_ddp.training.replay.capture import capture
 from gan_ddp.training.replay.comparison import NUDGED_RUNS, ROUNDINGS, Entry, Outcome
@@ -23,7 +22,7 @@ from gan_ddp.training.replay.freezing import (
 )
 from gan_ddp.training.replay.program import Program
 from gan_ddp.training.replay.update import Chain, Update, Workspace
-from gan_ddp.training.trainer import Phase, Trainer
+from gan_ddp.training.trainer import Trainer
 
 # Tracing and checking differ in step, samples and burn-in, so that whatever a trace has frozen shows.
 _TRACED_STEP, _TRACED_BURN_IN, _CHECKED_STEP, _CHECKED_BURN_IN = -1, 0.1, -2, 0.9
@@ -32,8 +31,8 @@ _TRACED_STEP, _TRACED_BURN_IN, _CHECKED_STEP, _CHECKED_BURN_IN = -1, 0.1, -2, 0.
 class Rehearsal:
     """`phases` are on the bare nets. No method leaves a trace in the run's state."""
 
-    def __init__(self, trainer: Trainer, phases: list[Phase], own_parts: bool) -> None:
-        self._trainer, self._own_parts, self._device = trainer, own_parts, trainer.precision.device
+    def __init__(self, trainer: Trainer, phases: list[Phase], all_ours: bool) -> None:
+        self._trainer, self._all_ours, self._device = trainer, all_ours, trainer.precision.device
         self.parts = parts_of(trainer)
         size = trainer.feed.shard.batch_size
         self._traced_samples, self._checked_samples = (trainer.feed.batches.samples_at(at) for at in (0, size))
@@ -61,7 +60,7 @@ class Rehearsal:
 
     def run_eagerly(self) -> None:
         def watched() -> list[Outcome]:
-            with nullcontext() if self._own_parts else refusing_python(self.parts):
+            with nullcontext() if self._all_ours else refusing_python(self.parts):
                 return self._eager()
 
         self._expected = [self._outcome(watched, 0)]
@@ -113,7 +112,7 @@ class Rehearsal:
             yield update.results()
 
     def _outcome(self, run: Callable[[], Iterable[Outcome]], nudge: int) -> Outcome:
-        weights = [weight for role in ROLES for weight in self._workspace.weights[role].values()]
+        weights = [weight for some in self._workspace.weights.values() for weight in some.values()]
         with comparison.nudged(weights, self._rounding.nudge, nudge), self._undone():
             outcome = {entry: tensor for results in run() for entry, tensor in results.items()}
             for role, part in self.parts.items():
@@ -146,7 +145,7 @@ class Rehearsal:
         with self._undone():
             program = chain.trace(_TRACED_STEP, rows, state)
             require_fixed_shapes(program)
-            if not self._own_parts:
+            if not self._all_ours:
                 self._workspace.refill(self._checked_samples)
                 self._workspace.burn_in.fill_(_CHECKED_BURN_IN)
                 require_alike(program, chain.trace(_CHECKED_STEP, rows, state))
@@ -157,4 +156,4 @@ class Rehearsal:
 
 
 def parts_of(trainer: Trainer) -> dict[str, nn.Module]:
-    return {**{role: unwrap(trainer.strategy.nets[role]) for role in ROLES}, "objective": trainer.objective}
+    return {**trainer.nets, "objective": trainer.objective}

@@ -9,17 +9,18 @@ import torch
 from gan_ddp import console
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.errors import UserError, first_line, is_out_of_memory
-from gan_ddp.training.callbacks import Run
+from gan_ddp.training.loop import Loop
+from gan_ddp.training.phases import plan_phases
 from gan_ddp.training.replay.freezing import Attributes, NotReplayable
 from gan_ddp.training.replay.rehearsal import Rehearsal, parts_of
-from gan_ddp.training.trainer import Trainer, plan_phases
+from gan_ddp.training.trainer import Trainer
 
 
 class Replayer:
-    """As a callback, it notices when Python changes under a trace. `own_parts` means that none is a user's."""
+    """As a callback, it notices when Python changes under a trace. `all_ours` means that none is a user's."""
 
-    def __init__(self, trainer: Trainer, config: TrainConfig, own_parts: bool) -> None:
-        self._trainer, self._config, self._own_parts, self._group = trainer, config, own_parts, trainer.strategy.group
+    def __init__(self, trainer: Trainer, config: TrainConfig, all_ours: bool) -> None:
+        self._trainer, self._config, self._all_ours, self._group = trainer, config, all_ours, trainer.strategy.group
         self._on_cuda = self._group.device.type == "cuda"
         self._attributes: Attributes | None = None
         self._refusal: UserError | None = None
@@ -33,10 +34,10 @@ class Replayer:
         memory stays reserved. Each rank calls it once the updates are replayed, and never if they run eagerly.
         """
         config, self._trial = self._config, trial
-        if config.replay is True or config.compile or (config.replay == "auto" and self._on_cuda and self._own_parts):
+        if config.replay is True or config.compile or (config.replay == "auto" and self._on_cuda and self._all_ours):
             if reason := self._try():
                 self._give_up(reason)
-            elif self._group.any(watch or not self._own_parts):
+            elif self._group.any(watch or not self._all_ours):
                 self._attributes = Attributes(parts_of(self._trainer))
         elif config.replay == "auto" and self._on_cuda:
             console.say("Updates run eagerly, as some parts are your own. train.replay=true tries to replay them.")
@@ -45,19 +46,19 @@ class Replayer:
         if self._on_cuda and not (self._trainer.replayed or config.deterministic):
             console.say("The first steps are slow while cuDNN autotunes its convolutions.")
 
-    def on_start(self, run: Run) -> None:
+    def on_start(self, loop: Loop) -> None:
         if self._change():
             self.close()
             self.start(watch=True, trial=self._trial)
 
-    def on_step(self, run: Run) -> None:
+    def on_step(self, loop: Loop) -> None:
         if changed := self._change():
-            self._give_up(f"{changed} changed after step {run.step}, and a trace would freeze it")
+            self._give_up(f"{changed} changed after step {loop.step}, and a trace would freeze it")
             if self._refusal:
-                run.stop()
+                loop.stop()
 
-    def on_end(self, run: Run) -> None:
-        if self._refusal and not run.finished:
+    def on_end(self, loop: Loop) -> None:
+        if self._refusal and not loop.finished:
             raise self._refusal
 
     def close(self) -> None:
@@ -69,16 +70,18 @@ class Replayer:
 
     def _try(self) -> str | None:
         """Why updates cannot be replayed, or None once they are."""
-        trainer, config, parts = self._trainer, self._config, parts_of(self._trainer)
+        trainer, config = self._trainer, self._config
         if trainer.strategy.shards_weights:
-            return "under strategy.name=fsdp, weights come and go inside an update"
+            return "sharded weights come and go inside an update"
         if config.recompute:
             return "train.recompute rewinds random numbers and buffers, which a trace does not record"
-        stages_left = {trainer.schedule.is_pretraining(step) for step in (trainer.step + 1, config.steps)}
-        phases = plan_phases(parts["generator"], parts["discriminator"], trainer.objective, config)
-        phases = [phase for phase in phases if phase.pretraining in stages_left]
+        ahead = (trainer.step + 1, max(trainer.step, config.pretrain_steps) + 1, config.steps)
+        stages_left = {trainer.schedule.stage(min(step, config.steps)) for step in ahead}
+        phases = [
+            each for each in plan_phases(trainer.nets, trainer.objective, config) if stages_left & set(each.stages)
+        ]
         rehearsal = self._group.together(
-            lambda: Rehearsal(trainer, phases, self._own_parts) if trainer.feed.shard.size else None
+            lambda: Rehearsal(trainer, phases, self._all_ours) if trainer.feed.shard.size else None
         )
         autotuning = ", while cuDNN autotunes" * (self._on_cuda and not config.deterministic)
         stages: dict[str, Callable[[Rehearsal], None]] = {

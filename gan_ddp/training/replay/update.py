@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from gan_ddp.contracts import ROLES
 from gan_ddp.data import Samples
 from gan_ddp.objectives.batch import Batch
 from gan_ddp.strategies.base import Gradients
 from gan_ddp.strategies.tensors import flat_like
 from gan_ddp.torch_internals import add_each_
+from gan_ddp.training.phases import Phase
 from gan_ddp.training.replay.comparison import Entry, Outcome, folded
 from gan_ddp.training.replay.program import Program, Values
 from gan_ddp.training.replay.tape import PlayedDraws, RecordingDraws, Tape
-from gan_ddp.training.trainer import Phase, Trainer
+from gan_ddp.training.trainer import Trainer
 
 GRAPH_LABEL = "replayed graph"
 
@@ -29,7 +29,7 @@ class Workspace:
         self.trainer, self.feed, self.weights = trainer, trainer.feed, trainer.strategy.weights
         self.samples = Samples(*(None if each is None else each.clone() for each in like))  # type: ignore[arg-type]
         self.burn_in = like.items.new_zeros((), dtype=torch.float64)
-        self.gradients = {role: flat_like(list(self.weights[role].values())) for role in ROLES}
+        self.gradients = {net: flat_like(list(weights.values())) for net, weights in self.weights.items()}
 
     def refill(self, samples: Samples) -> None:
         for ours, theirs in zip(self.samples, samples, strict=True):
@@ -95,8 +95,8 @@ class Update:
 
     def __init__(self, phase: Phase, stage: int, chain: Chain) -> None:
         self.phase, self.tape, self._stage, self._chain, self._workspace = phase, Tape(), stage, chain, chain.workspace
-        self._weights = chain.workspace.weights[phase.role]
-        self._flat, views = chain.workspace.gradients[phase.role]
+        self._weights = chain.workspace.weights[phase.net]
+        self._flat, views = chain.workspace.gradients[phase.net]
         self._by_name = dict(zip(self._weights, views, strict=True))
         self._statistics: dict[str, Tensor] = {}
         self._row = self._flat.new_zeros(0)
@@ -133,7 +133,7 @@ class Update:
         """The gradients of the weights that are used, and then the statistics in one vector."""
         trainer = self._workspace.trainer
         loss, statistics = trainer.loss(self.phase, batch)
-        scaled = trainer.strategy.loss_scales[self.phase.role].scale(loss)
+        scaled = trainer.strategy.loss_scales[self.phase.net].scale(loss)
         gradients = torch.autograd.grad(scaled, list(self._weights.values()), allow_unused=True)
         self._unused = {name for name, gradient in zip(self._weights, gradients, strict=True) if gradient is None}
         row = torch.stack(list(statistics.values()))

@@ -1,49 +1,38 @@
-"""The run as callbacks see it. Logging, scoring, previews and saving are callbacks like a user's."""
+"""The outer loop: a step, then the callbacks, and an agreement among the ranks on whether to go on."""
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from statistics import fmean
-from typing import Any, SupportsFloat
+from typing import Any
 
 import torch
-from torch import nn
 
-from gan_ddp.errors import TrainingError, UserError, suggest
+from gan_ddp.errors import TrainingError
 from gan_ddp.evaluation.sharing import Interrupted
-from gan_ddp.objectives.wrapped import unwrap
+from gan_ddp.training.metrics import Metrics
 from gan_ddp.training.trainer import Trainer
 
-HOOKS = ("on_start", "on_step", "on_evaluation", "on_end")
-_OF_THIS_LAUNCH = ("images_per_second", "peak_gpu_bytes")
 _SLOW_STEP_SECONDS = 20  # torchrun kills its ranks 30 s after it has asked them to stop.
 
 
-class Run:
-    """`signalled` says whether this rank has been asked to stop."""
+class Loop:
+    """`signalled` says whether this rank has been asked to stop. The `deadline` is by `time.monotonic`."""
 
-    def __init__(self, trainer: Trainer, path: Path, signalled: Callable[[], bool] = bool) -> None:
-        self.trainer, self.path, self.group = trainer, path, trainer.strategy.group
-        self.rank, self.world_size = self.group.rank, self.group.size
-        self.device, self.dtype = trainer.precision.device, trainer.precision.dtype
-        self.generator = unwrap(trainer.strategy.nets["generator"])
-        self.discriminator = unwrap(trainer.strategy.nets["discriminator"])
+    def __init__(
+        self, trainer: Trainer, path: Path, signalled: Callable[[], bool] = bool, deadline: float = math.inf
+    ) -> None:
+        self.trainer, self.path, self.group, self.metrics = trainer, path, trainer.strategy.group, Metrics()
+        self.signalled, self._deadline = signalled, deadline
         self.is_stopping = False  # The ranks have agreed that this step is the launch's last.
         self.is_interrupted = False  # By a signal, so saving must not wait for anything else.
         self.ends_early = False
         self.is_out_of_time = False  # This step is the last that fits in train.max_minutes.
         self.is_slow = False  # A launcher would not wait for the end of such a step.
-        self.step_seconds = 0.0  # What the latest step took on this rank, without its callbacks.
-        self.deadline = math.inf  # By `time.monotonic`.
         self.is_unscored = False  # The step is trained, but neither evaluated nor shown to the other callbacks.
-        self.measured: dict[str, float] = {}  # At this step.
-        self.due: dict[str, float] = {}  # Those that an interval called for, and not only the run's end.
-        self._earlier: dict[str, float] = {}
-        self._logged: dict[str, float] = {}
-        self._wants_to_stop, self._has_one_step_left, self._signalled = False, False, signalled
+        self.step_seconds = 0.0  # What the latest step took on this rank, without its callbacks.
+        self._wants_to_stop = self._has_one_step_left = False
         self._failure: Exception | None = None
         self._callbacks: Sequence[Any] = ()
         self._checkpointer: Any = None
@@ -53,13 +42,9 @@ class Run:
         return self.trainer.step
 
     @property
-    def averaged_generator(self) -> nn.Module:
-        return self.trainer.ema.calibrated()
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        """The latest value of everything measured so far. They are the same on all ranks."""
-        return self._earlier | self.measured
+    def is_adversarial(self) -> bool:
+        """Whether both G and D learnt in this step."""
+        return self.trainer.schedule.stage(self.step) == "adversarial"
 
     @property
     def at_last_step(self) -> bool:
@@ -70,22 +55,8 @@ class Run:
     def finished(self) -> bool:
         return (self.trainer.finished or self.ends_early) and not self.is_unscored
 
-    def log(self, name: str, value: SupportsFloat) -> None:
-        """Add a number to this step's metrics. Where several ranks log a name, their mean is taken."""
-        if not isinstance(name, str) or name == "step":
-            raise UserError(f"A callback cannot log under the name {name!r}. Give another string.")
-        self._logged[name] = float(value.detach() if isinstance(value, torch.Tensor) else value)
-
     def stop(self) -> None:
-        """Make all ranks save and return after this step. One rank's call is enough."""
         self._wants_to_stop = True
-
-    def report(self, metrics: dict[str, float], due: bool) -> None:
-        """What is measured only because the run ends steers nothing, so that an extended run equals a longer one."""
-        self.measured |= metrics
-        if due:
-            self.due |= metrics
-            self._earlier |= metrics
 
     def proceed(
         self, measurers: Sequence[Any], watchers: Sequence[Any], recorders: Sequence[Any], checkpointer: Any = None
@@ -140,12 +111,12 @@ class Run:
 
         self.trainer.ema.gather()
         is_done = not self.is_interrupted and self.group.on_leader(attempt)
-        if self.group.any(self._signalled()):
+        if self.group.any(self.signalled()):
             self.is_interrupted = self.is_stopping = True
         return is_done
 
     def yield_to_stop(self) -> None:
-        if self._signalled():
+        if self.signalled():
             raise Interrupted
 
     @contextmanager
@@ -164,19 +135,14 @@ class Run:
 
         self.group.together(raise_own)
 
-    def state_dict(self) -> dict[str, float]:
-        return {name: value for name, value in self._earlier.items() if name not in _OF_THIS_LAUNCH}
-
-    def load_state_dict(self, state: dict[str, float]) -> None:
-        self._earlier = dict(state)
-
     def _steps(self) -> Iterator[int]:
         if self.is_unscored:  # The launch before ended in this step's evaluation.
             self.trainer.set_options(self.step - 1)
             yield self.step
         began = time.monotonic()
         for step in self.trainer.steps():
-            self.measured, self.due, self.step_seconds = {}, {}, time.monotonic() - began
+            self.metrics.begin_step()
+            self.step_seconds = time.monotonic() - began
             self.is_out_of_time = self._has_one_step_left
             yield step
             began = time.monotonic()
@@ -189,44 +155,15 @@ class Run:
                 measurer.on_step(self)
             self.is_unscored = False
         if self.is_unscored:
-            self.is_interrupted = self.group.any(self._signalled())
+            self.is_interrupted = self.group.any(self.signalled())
         return not self.is_unscored
 
     def _agree(self) -> None:
-        own = [self._wants_to_stop, self._signalled(), self.step_seconds > _SLOW_STEP_SECONDS]
-        own += [time.monotonic() + self.step_seconds >= self.deadline, bool(self._logged)]
+        own = [self._wants_to_stop, self.signalled(), self.step_seconds > _SLOW_STEP_SECONDS]
+        own += [time.monotonic() + self.step_seconds >= self._deadline, bool(self.metrics.logged)]
         stops, self.is_interrupted, self.is_slow, self._has_one_step_left, logs = (
             self.group.sum_(torch.tensor(own, dtype=torch.int64)).bool().tolist()
         )
         self.is_stopping = stops or self.is_interrupted or self.at_last_step
         if logs:
-            values = defaultdict(list)
-            for logged in self.group.gather(self._logged):
-                for name, value in logged.items():
-                    values[name].append(value)
-            self._logged = {}
-            self.report({name: fmean(each) for name, each in values.items()}, due=True)
-
-
-class _WholeAverage:
-    def on_start(self, run: Run) -> None:
-        run.trainer.ema.gather()
-
-    on_step = on_end = on_start
-
-
-def with_whole_average(callbacks: Sequence[Any]) -> list[Any]:
-    """A user's callback may sample on one rank alone, so all ranks gather a sharded average before it."""
-    return [_WholeAverage(), *callbacks] if callbacks else []
-
-
-def check_callbacks(callbacks: Any) -> list[Any]:
-    """A misspelt hook would never be called."""
-    callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [] if callbacks is None else [callbacks]
-    for callback in callbacks:
-        if isinstance(callback, type):
-            raise UserError(f"The callback {callback.__name__} is a class. Pass an instance: {callback.__name__}().")
-        if not any(callable(getattr(callback, hook, None)) for hook in HOOKS):
-            typed = next((name for name in dir(callback) if name.startswith("on_")), "")
-            raise UserError(f"The callback {type(callback).__name__} has no method to call. {suggest(typed, HOOKS)}")
-    return callbacks
+            self.metrics.share_logged(self.group)

@@ -20,7 +20,7 @@ class Profiler:
     def __init__(self, profile: torch.profiler.profile) -> None:
         self._profile = profile
 
-    def on_step(self, run: object) -> None:
+    def on_step(self, loop: object) -> None:
         self._profile.step()
 
 

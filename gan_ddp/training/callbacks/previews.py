@@ -13,8 +13,8 @@ from gan_ddp.evaluation.memorisation import MOST_PHOTOS, NearestPhotos
 from gan_ddp.evaluation.sampling import Probe, spread_indices
 from gan_ddp.runs.journal import Journal
 from gan_ddp.runs.pictures import are_pictures, make_grid, side_by_side
-from gan_ddp.training.callbacks import Run
-from gan_ddp.training.reporting import warn
+from gan_ddp.training.callbacks.reporting import warn
+from gan_ddp.training.loop import Loop
 
 _GRID_SIDE, _MOST_GRID_CLASSES, _LARGEST_PASS, _PAIRS_SHOWN = 8, 16, 16, 16
 _STEPS_BEFORE_COLLAPSE_CHECKS = 500  # Every young generator makes much the same blur.
@@ -28,17 +28,17 @@ class Previewer:
         self._seed, self._batch_size = seed, min(batch_size, _LARGEST_PASS)
         self.journal: Journal | None = None
 
-    def on_start(self, run: Run) -> None:
+    def on_start(self, loop: Loop) -> None:
         probe, journal = self._probe, self.journal
         may_copy = probe.task.from_noise and probe.data.is_images and len(probe.data) <= MOST_PHOTOS
-        self._nearest = NearestPhotos(probe.data, run.yield_to_stop) if may_copy else None
-        run.group.together(lambda: self._show_reals(journal) if journal else None)
-        if run.step and not run.is_unscored and run.group.share(journal and not journal.has_samples(run.step)):
-            self.on_step(run)  # If it was due, a stop has cut it short.
+        self._nearest = NearestPhotos(probe.data, loop.yield_to_stop) if may_copy else None
+        loop.group.together(lambda: self._show_reals(journal) if journal else None)
+        if loop.step and not loop.is_unscored and loop.group.share(journal and not journal.has_samples(loop.step)):
+            self.on_step(loop)  # If it was due, a stop has cut it short.
 
-    def on_step(self, run: Run) -> None:
-        if run.step % self._every == 0 or run.at_last_step:
-            run.with_average(lambda: self._inspect(self.journal, run) if self.journal else None)
+    def on_step(self, loop: Loop) -> None:
+        if loop.step % self._every == 0 or loop.at_last_step:
+            loop.with_average(lambda: self._inspect(self.journal, loop) if self.journal else None)
 
     def try_pass(self, generator: nn.Module) -> None:
         """As much as a grid takes at once."""
@@ -49,8 +49,8 @@ class Previewer:
         if are_pictures(items):
             journal.add_reals(make_grid(to_net_input(items, items.device, torch.float32)))
 
-    def _inspect(self, journal: Journal, run: Run) -> None:
-        probe, generator, step = self._probe, run.averaged_generator, run.step
+    def _inspect(self, journal: Journal, loop: Loop) -> None:
+        probe, generator, step = self._probe, loop.trainer.ema.calibrated(), loop.step
         if (drawn := self._draw(generator)) is not None:
             pictures, columns = drawn
             journal.add_samples(make_grid(pictures, columns), step)

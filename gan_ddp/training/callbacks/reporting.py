@@ -1,16 +1,18 @@
 """Callbacks that measure the training statistics, and write what was measured."""
 
 import time
+from collections.abc import Iterable
 
 import torch
 
 from gan_ddp import console
 from gan_ddp.evaluation.health import DominanceWatch
 from gan_ddp.runs.journal import Journal
-from gan_ddp.training.callbacks import Run
-from gan_ddp.training.scoring import Scorer
+from gan_ddp.strategies.base import short_name
+from gan_ddp.training.callbacks.scoring import Scorer
+from gan_ddp.training.loop import Loop
 
-ALWAYS_LOGGED = {"grad_norm/d", "grad_norm/g", "lr/d", "lr/g", "images_per_second", "skipped_updates"}
+ALWAYS_LOGGED = {"images_per_second", "skipped_updates"}
 
 
 class Meter:
@@ -19,23 +21,25 @@ class Meter:
     def __init__(self, every: int) -> None:
         self._every = every
 
-    def on_start(self, run: Run) -> None:
-        self._timed_step, self._timed_at = run.step, time.perf_counter()
+    def on_start(self, loop: Loop) -> None:
+        self._timed_step, self._timed_at = loop.step, time.perf_counter()
 
-    def on_step(self, run: Run) -> None:
-        trainer, due = run.trainer, run.step % self._every == 0
-        if not (due or run.at_last_step) or "lr/g" in run.measured:
+    def on_step(self, loop: Loop) -> None:
+        trainer, due = loop.trainer, loop.step % self._every == 0
+        if not (due or loop.at_last_step) or "lr/g" in loop.metrics.measured:
             return
-        trainer.guard.check(run.step)
-        means = trainer.statistics.means(run.group)
+        trainer.guard.check(loop.step)
+        means = trainer.statistics.means(loop.group)
         now, speed = time.perf_counter(), {}
-        if steps := run.step - self._timed_step:  # None, if this launch has only finished an evaluation.
-            speed["images_per_second"] = run.group.share(steps * trainer.feed.shard.batch_size / (now - self._timed_at))
-        self._timed_step, self._timed_at = run.step, now
-        rates = {f"lr/{role[0]}": options["lr"] for role, options in trainer.strategy.options.items()}
-        if run.group.device.type == "cuda":
-            means["peak_gpu_bytes"] = max(run.group.gather(torch.cuda.max_memory_allocated()))
-        run.report(means | rates | trainer.strategy.counters | speed, due)
+        if steps := loop.step - self._timed_step:  # None, if this launch has only finished an evaluation.
+            speed["images_per_second"] = loop.group.share(
+                steps * trainer.feed.shard.batch_size / (now - self._timed_at)
+            )
+        self._timed_step, self._timed_at = loop.step, now
+        rates = {f"lr/{short_name(role)}": options["lr"] for role, options in trainer.strategy.options.items()}
+        if loop.group.device.type == "cuda":
+            means["peak_gpu_bytes"] = max(loop.group.gather(torch.cuda.max_memory_allocated()))
+        loop.metrics.report(means | rates | trainer.strategy.counters | speed, due)
         if due:
             trainer.statistics.clear()
 
@@ -50,16 +54,18 @@ class Recorder:
         self._dominance = DominanceWatch()
         self._written: dict[str, float] = {}
 
-    def on_step(self, run: Run) -> None:
+    def on_step(self, loop: Loop) -> None:
         self._written = {}
-        self.on_end(run)
-        self._bar.advance(note=_summary(run.measured) if "images_per_second" in run.measured else None)
+        self.on_end(loop)
+        self._bar.advance(
+            note=_summary(loop.metrics.measured) if "images_per_second" in loop.metrics.measured else None
+        )
 
-    def on_end(self, run: Run) -> None:
-        new = {name: value for name, value in run.measured.items() if name not in self._written}
-        if new and not run.is_unscored:
+    def on_end(self, loop: Loop) -> None:
+        new = {name: value for name, value in loop.metrics.measured.items() if name not in self._written}
+        if new and not loop.is_unscored:
             self._written |= new
-            run.group.on_leader(lambda: self._write(new, run.step))
+            loop.group.on_leader(lambda: self._write(new, loop.step))
 
     def _write(self, metrics: dict[str, float], step: int) -> None:
         assert self._journal is not None
@@ -69,6 +75,10 @@ class Recorder:
             console.say(f"Step {step}: {', '.join(_score(name, metrics) for name in scorer.headline)}.")
         if "loss/d" in metrics:
             warn(self._journal, self._dominance.update(metrics), step)
+
+
+def names_logged_for(nets: Iterable[str]) -> set[str]:
+    return ALWAYS_LOGGED | {f"{kind}/{short_name(net)}" for net in nets for kind in ("grad_norm", "lr")}
 
 
 def warn(journal: Journal, message: str | None, step: int) -> None:

@@ -1,9 +1,6 @@
 """Saving: what goes into a checkpoint, and when. Rank 0 writes it, behind barriers."""
 
-import io
-import pickle
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,12 +13,13 @@ from gan_ddp import console
 from gan_ddp.contracts import Stateful
 from gan_ddp.errors import UserError, first_line, listing
 from gan_ddp.evaluation.calibration import Exercise, Inputs
+from gan_ddp.runs.checkpoint_file import FURTHER_NET, net_key
 from gan_ddp.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.strategies.tensors import stored_buffers
-from gan_ddp.training.callbacks import Run
+from gan_ddp.training.callbacks.scoring import Scorer
 from gan_ddp.training.ema import AveragedGenerator
 from gan_ddp.training.guards import check_replicas, checksum
-from gan_ddp.training.scoring import Scorer
+from gan_ddp.training.loop import Loop
 from gan_ddp.training.sharded_state import gather_state
 
 
@@ -42,76 +40,47 @@ class _Tensors:
                 tensor.detach().copy_(state[name])
 
 
-class _Callbacks:
-    """The states of a user's callbacks, by class name."""
-
-    def __init__(self, callbacks: Sequence[Any]) -> None:
-        self._by_name: dict[str, Stateful] = {}
-        seen: Counter[str] = Counter()
-        for callback in (each for each in callbacks if isinstance(each, Stateful)):
-            seen[name := type(callback).__name__] += 1
-            self._by_name[f"{name} {seen[name]}"] = callback
-        self.state_dict(complain=_refuse)
-
-    def state_dict(self, complain: Callable[[str], None] = console.warn) -> dict[str, Any]:
-        """A state that would make the whole checkpoint unreadable is left out."""
-        states = {}
-        for name, callback in self._by_name.items():
-            state = callback.state_dict()
-            try:
-                torch.save(state, file := io.BytesIO())
-                states[name] = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
-            except (pickle.PickleError, TypeError, AttributeError):
-                complain(
-                    f"The state of the callback {type(callback).__name__} cannot be saved. "
-                    "Make it of tensors, Python numbers, strings, lists and dicts."
-                )
-        return states
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self._by_name.keys() & state.keys():
-            self._by_name[name].load_state_dict(state[name])
-
-
 class Checkpointer:
     """Only the leader has a `writer`. The `header` describes the run."""
 
     def __init__(
         self,
-        run: Run,
+        loop: Loop,
         every: int,
         header: dict[str, Any],
         scorer: Scorer | None,
-        callbacks: Sequence[Any],
+        callbacks: Stateful,
         writer: CheckpointWriter | None,
     ) -> None:
         self._every, self._header, self._scorer, self._writer = every, header, scorer, writer
         self._saved_step, self._saved_unscored = 0, False
         self._owes_statistics = False  # On the leader: the last checkpoint cannot be calibrated by whoever loads it.
-        trainer = run.trainer
+        trainer = loop.trainer
         self._shared: dict[str, Stateful] = {
-            "generator": run.generator,
-            "discriminator": run.discriminator,
+            **{net_key(name): net for name, net in trainer.nets.items()},
             "generator_ema": trainer.ema,
             "objective": _Tensors(trainer.objective.state),
             "strategy": trainer.strategy,
             "schedule": trainer.schedule,
             "feed": trainer.feed,
-            "metrics": run,
+            "metrics": loop.metrics,
             **({"best": scorer} if scorer else {}),
         }
         # These differ between ranks: batch-norm statistics, and tallies that are not yet reduced.
         self._local: dict[str, Stateful] = {
-            "generator": _Tensors(partial(stored_buffers, run.generator)),
-            "discriminator": _Tensors(partial(stored_buffers, run.discriminator)),
+            **{net_key(name): _Tensors(partial(stored_buffers, net)) for name, net in trainer.strategy.nets.items()},
             "objective": _Tensors(trainer.objective.state),
             "statistics": trainer.statistics,
-            "callbacks": run.group.together(lambda: _Callbacks(callbacks)),
+            "callbacks": callbacks,
         }
 
-    def restore(self, run: Run, checkpoint: dict[str, Any]) -> None:
-        same_ranks = len(checkpoint["ranks"]) == run.world_size
-        own = checkpoint["ranks"][run.rank] if same_ranks else {"callbacks": checkpoint["ranks"][0].get("callbacks")}
+    def restore(self, loop: Loop, checkpoint: dict[str, Any]) -> None:
+        same_ranks = len(checkpoint["ranks"]) == loop.group.size
+        own = (
+            checkpoint["ranks"][loop.group.rank]
+            if same_ranks
+            else {"callbacks": checkpoint["ranks"][0].get("callbacks")}
+        )
         for parts, states in [(self._shared, checkpoint), (self._local, own)]:
             for name, part in parts.items():
                 try:
@@ -120,72 +89,72 @@ class Checkpointer:
                 except RuntimeError as error:
                     cause = _differences(states[name], part.state_dict()) or first_line(error)
                     raise UserError(
-                        f"The {name} saved in {run.path} does not fit the one of this launch: {cause}. Go back to the "
-                        "code and settings that began the run, or choose another run.dir; run.init_from can start it "
-                        "from the weights that still fit."
+                        f"The {name.removeprefix(FURTHER_NET)} saved in {loop.path} does not fit this launch's: "
+                        f"{cause}. Go back to the code and settings that began the run, or choose another "
+                        "run.dir; run.init_from can start it from the weights that still fit."
                     ) from error
-        run.trainer.step = self._saved_step = checkpoint["step"]
-        run.is_unscored = self._saved_unscored = "unscored" in checkpoint
-        if run.is_unscored:
-            run.measured, run.due = checkpoint["unscored"]
+        loop.trainer.step = self._saved_step = checkpoint["step"]
+        loop.is_unscored = self._saved_unscored = "unscored" in checkpoint
+        if loop.is_unscored:
+            loop.metrics.measured, loop.metrics.due = checkpoint["unscored"]
 
-    def save_if_due(self, run: Run) -> None:
+    def save_if_due(self, loop: Loop) -> None:
         """Called after each step, and also before an evaluation, which the checkpoint then leaves to be done."""
-        if self._is_saved(run):
+        if self._is_saved(loop):
             return
-        is_model = run.step % self._every == 0 or run.at_last_step or self._is_best(run.step)
-        due = run.step % self._every == 0 or run.step == self._saved_step or run.at_last_step or run.is_slow
+        is_model = loop.step % self._every == 0 or loop.at_last_step or self._is_best(loop.step)
+        due = loop.step % self._every == 0 or loop.step == self._saved_step or loop.at_last_step or loop.is_slow
         # One skipped update is routine in fp16. After more, the weights may be the cause, and are not worth keeping.
-        if (due or is_model) and (skipped := run.trainer.guard.check(run.step)) <= 1:
-            self._save(run, numbered=due, prune=not skipped, calibrated=is_model)
-            if run.is_unscored:  # An evaluation can run out of memory at once.
-                self._wait(run)
+        if (due or is_model) and (skipped := loop.trainer.guard.check(loop.step)) <= 1:
+            self._save(loop, numbered=due, prune=not skipped, calibrated=is_model)
+            if loop.is_unscored:  # An evaluation can run out of memory at once.
+                self._wait(loop)
         if self._writer and self._writer.has_failed:
-            run.stop()
+            loop.stop()
 
-    def save_last(self, run: Run) -> None:
+    def save_last(self, loop: Loop) -> None:
         """Save the step at which the launch ends, and wait until all is on disk."""
-        if not self._is_saved(run):
-            if not run.at_last_step:
-                console.say(f"Saving step {run.step}...")
-            self._save(run, numbered=True, prune=not run.trainer.guard.check(run.step), calibrated=True)
-        self._wait(run)
-        if run.group.share(self._owes_statistics):  # The training state is safe by now.
-            with run.saving_before_failure():
-                run.trainer.ema.gather()
-                run.group.on_leader(run.trainer.ema.calibrate)
-                self._save(run, numbered=True, prune=False, calibrated=False)
-            self._wait(run)
+        if not self._is_saved(loop):
+            if not loop.at_last_step:
+                console.say(f"Saving step {loop.step}...")
+            self._save(loop, numbered=True, prune=not loop.trainer.guard.check(loop.step), calibrated=True)
+        self._wait(loop)
+        if loop.group.share(self._owes_statistics):  # The training state is safe by now.
+            with loop.saving_before_failure():
+                loop.trainer.ema.gather()
+                loop.group.on_leader(loop.trainer.ema.calibrate)
+                self._save(loop, numbered=True, prune=False, calibrated=False)
+            self._wait(loop)
 
-    def _is_saved(self, run: Run) -> bool:
-        return (run.step, run.is_unscored) == (self._saved_step, self._saved_unscored)
+    def _is_saved(self, loop: Loop) -> bool:
+        return (loop.step, loop.is_unscored) == (self._saved_step, self._saved_unscored)
 
-    def _wait(self, run: Run) -> None:
-        run.group.on_leader(lambda: self._writer.wait() if self._writer else None)
+    def _wait(self, loop: Loop) -> None:
+        loop.group.on_leader(lambda: self._writer.wait() if self._writer else None)
 
     def _is_best(self, step: int) -> bool:
         return self._scorer is not None and self._scorer.best_step == step
 
-    def _save(self, run: Run, numbered: bool, prune: bool, calibrated: bool) -> None:
+    def _save(self, loop: Loop, numbered: bool, prune: bool, calibrated: bool) -> None:
         """Calibrating the average can take minutes, so neither a signal nor a coming evaluation waits for it."""
-        group, step, ema = run.group, run.step, run.trainer.ema
-        check_replicas({"generator": run.generator, "discriminator": run.discriminator}, group)
+        group, step, ema = loop.group, loop.step, loop.trainer.ema
+        check_replicas(loop.trainer.nets, group)
         ema.gather()
-        with run.saving_before_failure():  # This reads data, which may be why the run stops.
-            if calibrated and not run.is_unscored:
-                run.with_average(ema.calibrate)
+        with loop.saving_before_failure():  # This reads data, which may be why the run stops.
+            if calibrated and not loop.is_unscored:
+                loop.with_average(ema.calibrate)
         state: dict[str, Any] = {name: part.state_dict() for name, part in self._shared.items()}
-        if sharded := run.trainer.strategy.shards_weights:
-            self._wait(run)  # One spool on the disk at a time.
-            state = gather_state(state, group, run.path / "checkpoints")
+        if sharded := loop.trainer.strategy.shards_weights:
+            self._wait(loop)  # One spool on the disk at a time.
+            state = gather_state(state, group, loop.path / "checkpoints")
         own: dict[str, Any] = {name: part.state_dict() for name, part in self._local.items()}
         # What equals the leader's is in the shared state already, and a pool of images is large.
         checksums = {name: checksum(tensor) for name, tensor in own["objective"].items()}
         leaders = group.share(checksums)
         own["objective"] = {name: each for name, each in own["objective"].items() if checksums[name] != leaders[name]}
         state["ranks"] = group.gather(_snapshot(own))
-        if run.is_unscored:
-            state["unscored"] = [run.measured, run.due]
+        if loop.is_unscored:
+            state["unscored"] = [loop.metrics.measured, loop.metrics.due]
 
         def hand_over() -> None:
             assert self._writer is not None
@@ -198,7 +167,7 @@ class Checkpointer:
         group.barrier()
         group.on_leader(hand_over)  # All wait here until the leader has its own copy.
         if numbered:
-            self._saved_step, self._saved_unscored = step, run.is_unscored
+            self._saved_step, self._saved_unscored = step, loop.is_unscored
 
 
 def _calibration_inputs(ema: AveragedGenerator) -> Inputs:
@@ -215,10 +184,6 @@ def _differences(*states: Mapping[str, Any]) -> str:
     pairs = {name: (saved.get(name, "absent"), now.get(name, "absent")) for name in saved | now}
     changes = [f"{name} was {old} and is now {new}" for name, (old, new) in pairs.items() if old != new]
     return listing(changes) if changes else ""
-
-
-def _refuse(message: str) -> None:
-    raise UserError(message)
 
 
 def _snapshot(state: Any) -> Any:

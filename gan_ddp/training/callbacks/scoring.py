@@ -1,23 +1,21 @@
 """The callback that evaluates the averaged generator, and keeps its best score."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from gan_ddp.config.schema import EvalConfig
 from gan_ddp.errors import UserError, suggest
 from gan_ddp.evaluation.evaluator import Evaluator
 from gan_ddp.evaluation.sharing import Interrupted
-from gan_ddp.training.callbacks import Run
+from gan_ddp.training.loop import Loop
 
 
 class Scorer:
     """`task_metrics` are the names that the task adds to the evaluator's. `inputs` is a digest of what is scored."""
 
-    def __init__(
-        self, config: EvalConfig, evaluator: Evaluator, task_metrics: list[str], inputs: str, stop: Callable[[], bool]
-    ) -> None:
-        self._config, self.evaluator, self._inputs, self._stop = config, evaluator, inputs, stop
+    def __init__(self, config: EvalConfig, evaluator: Evaluator, task_metrics: list[str], inputs: str) -> None:
+        self._config, self.evaluator, self._inputs = config, evaluator, inputs
         self.names = {f"eval/{name}" for name in [*task_metrics, *evaluator.metric_names]}
         default = task_metrics[0] if task_metrics else evaluator.default_metric
         self.metric = find_metric(config.metric or default, self.names, "eval.metric")
@@ -32,25 +30,25 @@ class Scorer:
     def out_of_patience(self) -> bool:
         return self._config.patience is not None and self._evaluations_since >= self._config.patience
 
-    def on_step(self, run: Run) -> None:
-        if not ((due := run.step % self._config.every == 0) or run.at_last_step):
+    def on_step(self, loop: Loop) -> None:
+        if not ((due := loop.step % self._config.every == 0) or loop.at_last_step):
             return
-        run.save_if_due()
-        ema = run.trainer.ema
-        if not run.with_average(ema.calibrate):
+        loop.save_if_due()
+        ema = loop.trainer.ema
+        if not loop.with_average(ema.calibrate):
             raise Interrupted
-        run.group.broadcast_(ema.net.buffers())
-        scores = self.evaluator.evaluate(ema.net, self._stop)
-        run.report({f"eval/{name}": value for name, value in scores.items()}, due)
+        loop.group.broadcast_(ema.net.buffers())
+        scores = self.evaluator.evaluate(ema.net, loop.signalled)
+        loop.metrics.report({f"eval/{name}": value for name, value in scores.items()}, due)
 
-        if self._beats(value := run.measured[self.metric], self.best_value):
-            self.best_value, self.best_step = value, run.step
+        if self._beats(value := loop.metrics.measured[self.metric], self.best_value):
+            self.best_value, self.best_step = value, loop.step
         if due and self._beats(value, self._to_beat):
             self._to_beat, self._evaluations_since = value, 0
-        elif due and not run.trainer.schedule.is_pretraining(run.step):  # D gets its turn.
+        elif due and loop.is_adversarial:
             self._evaluations_since += 1
-        run.ends_early, run.is_unscored = self.out_of_patience, False
-        run.notify("on_evaluation")
+        loop.ends_early, loop.is_unscored = self.out_of_patience, False
+        loop.notify("on_evaluation")
 
     def state_dict(self) -> dict[str, Any]:
         best = {"value": self.best_value, "step": self.best_step}
