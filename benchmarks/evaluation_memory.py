@@ -14,22 +14,21 @@ from torch import Tensor, nn
 
 from gan_ddp.config.schema import EvalConfig
 from gan_ddp.data import TrainingSet
+from gan_ddp.data.fields import Array, Label
 from gan_ddp.distributed.group import Group
 from gan_ddp.evaluation.evaluator import Evaluator
 
 
 class Noise(TrainingSet):
-    is_images = False
-
     def __init__(self, count: int, width: int) -> None:
         self._items = torch.randn(count, width)
-        self.class_names, self.item_shape, self.fingerprint = [], (width,), "noise"
+        self.fields, self.fingerprint = {"target": Array((width,)), "label": Label()}, "noise"
 
     def __len__(self) -> int:
         return len(self._items)
 
-    def fetch(self, indices, seeds=None) -> tuple[Tensor, Tensor]:
-        return self._items[indices], torch.zeros(len(indices), dtype=torch.int64)
+    def samples(self, indices, seeds=None) -> dict[str, Tensor]:
+        return {"target": self._items[indices], "label": torch.zeros(len(indices), dtype=torch.int64)}
 
 
 def peak_megabytes() -> float:

@@ -10,26 +10,13 @@ import argparse
 import sys
 
 import torch
-from torch import Tensor
 
 from gan_ddp.config.schema import EvalConfig
-from gan_ddp.data import TrainingSet, load_dataset
+from gan_ddp.data import load_dataset
+from gan_ddp.data.views.whole import Part
 from gan_ddp.distributed.group import Group
 from gan_ddp.evaluation.evaluator import Evaluator
 from gan_ddp.stored.loading import load_model
-
-
-class Part(TrainingSet):
-    def __init__(self, whole: TrainingSet, indices: Tensor) -> None:
-        self._whole, self._indices = whole, indices
-        self.class_names, self.item_shape = whole.class_names, whole.item_shape
-        self.fingerprint = f"{whole.fingerprint} {indices.tolist()}"
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def fetch(self, indices, seeds=None):
-        return self._whole.fetch(self._indices[indices])
 
 
 def main() -> int:

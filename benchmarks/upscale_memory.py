@@ -16,6 +16,7 @@ from PIL import Image
 
 from gan_ddp.inference.applying import apply_model
 from gan_ddp.models import esrgan
+from gan_ddp.stored.loading import load_model
 
 
 def main() -> None:
@@ -26,11 +27,13 @@ def main() -> None:
     parser.add_argument("--tile", type=int)
     args = parser.parse_args()
 
-    generator = esrgan.build(128, 3, 0, args.width, blocks=args.blocks, add_bicubic=True).generator()
+    generator = esrgan.build(128, 3, 0, args.width, blocks=args.blocks).generator()
     with tempfile.TemporaryDirectory() as name:
         photo, started = Path(name, "photo.jpg"), time.monotonic()
         Image.effect_mandelbrot(tuple(args.size), (-2, -1.2, 1, 1.2), 50).convert("RGB").save(photo)
-        apply_model(generator, photo, Path(name, "out"), torch.device("cpu"), tile=args.tile)
+        torch.save(generator.state_dict(), weights := Path(name, "x4.pth"))
+        del generator
+        apply_model(load_model(weights), photo, Path(name, "out"), tile=args.tile)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
     print(f"{args.size[0]}x{args.size[1]} x4: peak {peak:,.0f} MB, in {time.monotonic() - started:.0f} s")
 

@@ -17,10 +17,11 @@ class Inpainting(gan_ddp.Task):
         self.hole, self.l1 = hole, l1
 
     def prepare(self, G, batch):
-        side = batch.reals.shape[-1]
-        corner = batch.draws.uniform(2, 1) * (1 - self.hole) * side  # The same on any number of ranks.
-        lines = torch.arange(side, device=corner.device) - corner
-        rows, columns = ((lines >= 0) & (lines < self.hole * side)).unbind(1)
+        def inside(side):  # The draws are the same on any number of ranks.
+            lines = torch.arange(side, device=batch.reals.device) - batch.draws.uniform(1) * (1 - self.hole) * side
+            return (lines >= 0) & (lines < self.hole * side)
+
+        rows, columns = map(inside, batch.reals.shape[2:])
         mask = rows[:, None, :, None] & columns[:, None, None, :]
         return replace(batch, condition=batch.reals.masked_fill(mask, 0), extras={"mask": mask})
 

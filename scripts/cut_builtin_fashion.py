@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gan_ddp.data.formats.idx import FASHION_CLASSES, read_idx
+from gan_ddp.data.sources.idx import FASHION_CLASSES, read_idx
 
 IMAGES_A_CLASS = 500
 ASSET = Path(__file__).parents[1] / "gan_ddp" / "data" / "assets" / "fashion.npz"

@@ -23,13 +23,8 @@ def run(args: argparse.Namespace) -> None:
     with using_model(args) as model:
         if model.from_noise:
             raise UserError(f"{args.model} makes images from noise, and takes none. Use `gan-ddp sample` or `project`.")
-        channels = model.input_shape[0]
-        source, out = args.source, args.out
-        as_trained = model.description.value_ranges if args.reverse else model.description.input_value_ranges
-        ends = data_config(value_range=args.value_range).value_range or as_trained
-        written, skipped = apply_model(
-            model.generator, source, out, model.device, args.reverse, args.tile, channels, ends
-        )
+        source, ends = args.source, data_config(value_range=args.value_range).value_range
+        written, skipped = apply_model(model, source, args.out, args.reverse, args.tile, ends)
         if not written:
             raise UserError(f"No image in {source} could be read.")
         console.show(f"Wrote {written:,} image(s) to {args.out}{f', and skipped {len(skipped):,}' if skipped else ''}")

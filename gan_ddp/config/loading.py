@@ -11,7 +11,6 @@ from deepmerge import STRATEGY_END, Merger
 from pydantic import BaseModel, ValidationError
 
 from gan_ddp.config.interpolation import escaped, resolved
-from gan_ddp.config.migrations import migrate_file
 from gan_ddp.config.reading import read_file, read_override
 from gan_ddp.config.recipes import (
     DEFAULT_RECIPE,
@@ -24,6 +23,7 @@ from gan_ddp.config.recipes import (
 from gan_ddp.config.schema import ROLES, Config
 from gan_ddp.config.stored import find_references, flatten, hide_password, put_references
 from gan_ddp.errors import UserError, suggest
+from gan_ddp.migrations import migrate_file
 
 _KEPT_WHEN_RENAMED = {"lr", "clip_norm", "regularizers", "terms", "warmup_steps", *ROLES}
 _COMPONENTS = {  # The name that each has by default, by the pattern of its key.

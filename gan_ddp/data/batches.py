@@ -8,18 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from gan_ddp import console
-from gan_ddp.data.cache.scanning import decoding_threads
 from gan_ddp.data.order import Order
-from gan_ddp.data.pixels import to_float
+from gan_ddp.data.store.scanning import decoding_threads
 from gan_ddp.data.training_set import Samples, TrainingSet
 from gan_ddp.distributed.draws import derive_seed
 from gan_ddp.distributed.world import STOP_SIGNALS
 
-_HostBatch = dict[str, Tensor]  # The fields of `Samples`, with images as N x H x W x C, and "mirrored".
+_HostBatch = tuple[Samples, Tensor]  # As they are stored, and a coin for each that says whether to mirror it.
 
 
 class _Shares(Dataset[_HostBatch]):
@@ -34,12 +34,11 @@ class _Shares(Dataset[_HostBatch]):
         indices, mirrored = self._order.at(positions)
         is_random = self._data.uses_seeds or self._data.uses_global_rng
         seeds = [derive_seed(self._seed, "item", p) for p in positions.tolist()] if is_random else None
-        fields = self._data.samples(indices, seeds)._asdict() | {"mirrored": torch.from_numpy(mirrored)}
-        return {
-            name: value.permute(0, 2, 3, 1).contiguous() if value.dtype == torch.uint8 else value
-            for name, value in fields.items()
-            if value is not None
-        }
+        return self._data.samples(indices, seeds), torch.from_numpy(mirrored)
+
+
+def _mirrored(values: Tensor, coins: Tensor) -> Tensor:
+    return torch.where(coins.view(-1, *[1] * (values.ndim - 1)), values.flip(-1), values)
 
 
 class Batches:
@@ -64,7 +63,9 @@ class Batches:
     ) -> None:
         if len(data) < batch_size:
             console.warn(f"The data has {len(data)} images, fewer than a batch of {batch_size}, so they repeat in it.")
-        self._data, self._batch_size, self._flip, self._ahead = data, batch_size, flip, ahead
+        self._data, self._batch_size, self._ahead = data, batch_size, ahead
+        self._mirrored = [name for name, field in data.fields.items() if field.shape]
+        self._flip = flip and all(data.fields[name].can_mirror for name in self._mirrored)  # Partners must still fit.
         self.device, self.dtype, self._channels_last = torch.device(device), dtype, channels_last
         self._on_cuda = self.device.type == "cuda"
         self._workers = min(4, decoding_threads()) * self._on_cuda if workers is None else workers
@@ -72,31 +73,20 @@ class Batches:
         self._stream: Generator[_HostBatch, None, None] | None = None
         self._next_position = 0
 
-    def at(self, position: int) -> tuple[Tensor, Tensor]:
-        return self.samples_at(position)[:2]
-
-    def samples_at(self, position: int) -> Samples:
-        """On the device. Images are in [-1, 1]."""
+    def at(self, position: int) -> Samples:
+        """On the device, as the nets take them."""
         stream = self._stream
         if stream is None or position != self._next_position:
             self.close()
             stream = self._read_user_data(position) if self._data.uses_global_rng else self._read_ahead(position)
         self._stream = None  # A stream that raises is spent.
-        fields = {name: value.to(self.device, non_blocking=True) for name, value in next(stream).items()}
+        stored, coins = next(stream)
         self._stream, self._next_position = stream, position + self._batch_size
-        # A user's floats are never mirrored, so their partners must not be.
-        flip = self._flip and self._data.is_images and fields.get("inputs", fields["items"]).dtype == torch.uint8
-
-        def convert(items: Tensor) -> Tensor:
-            if items.dtype != torch.uint8:
-                return items.to(self.dtype)
-            if flip:
-                items = torch.where(fields["mirrored"].view(-1, 1, 1, 1), items.flip(2), items)
-            images = to_float(items, self.dtype).permute(0, 3, 1, 2)
-            return images if self._channels_last else images.contiguous()
-
-        inputs = convert(fields["inputs"]) if "inputs" in fields else None
-        return Samples(convert(fields["items"]), fields["labels"], inputs)
+        samples = {name: each.to(self.device, non_blocking=True) for name, each in stored.items()}
+        if self._flip:
+            coins = coins.to(self.device, non_blocking=True)
+            samples |= {name: _mirrored(samples[name], coins) for name in self._mirrored}
+        return self._data.to_net(samples, self.device, self.dtype, self._channels_last)
 
     def close(self) -> None:
         if self._stream is not None:
@@ -108,7 +98,7 @@ class Batches:
             if not self._on_cuda:
                 return self._shares[position]
             with torch.cuda.device(self.device):  # Or pinning would open a context on GPU 0 from every rank.
-                return {name: value.pin_memory() for name, value in self._shares[position].items()}
+                return apply_to_collection(self._shares[position], Tensor, Tensor.pin_memory)
 
         with ThreadPoolExecutor(1, "prefetch") as thread:
             positions = itertools.count(start, self._batch_size)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 from rich.filesize import decimal
 
@@ -31,6 +32,11 @@ def too_many_pixels() -> UnusableImage:
 def check_file(size: int, limit: int = MAX_BYTES) -> None:
     if size > limit:
         raise UnusableImage(f"its size, {decimal(size)}, is over the limit of {decimal(limit)}")
+
+
+def read_file(path: Path) -> bytes:
+    check_file(path.stat().st_size)
+    return path.read_bytes()
 
 
 def check_image(width: int, height: int, bytes_a_pixel: int) -> None:

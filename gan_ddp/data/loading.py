@@ -1,29 +1,25 @@
-"""Opening `data.source`, in one process or on all ranks together."""
+"""Opening the data of each kind of task, on all ranks together. A `dataset` stands in for `config.source`."""
 
-import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, get_args
 
-import torch
 from pydantic import ValidationError
-from torch import Tensor
 
 from gan_ddp import console
-from gan_ddp.config.schema import DataConfig, Resolution, ValueRange
-from gan_ddp.data.cache.entries import cache_folder, open_cached
-from gan_ddp.data.cache.prepared import MANIFEST, PreparedImages
-from gan_ddp.data.cache.scanning import list_some, state_scale, warn_of_skipped
-from gan_ddp.data.decoding import ImageFormat, decode
-from gan_ddp.data.depth.scale import Scale
-from gan_ddp.data.formats.containers import expand_home, read_file
-from gan_ddp.data.limits import UnusableImage, memory_for
-from gan_ddp.data.origins import locate
-from gan_ddp.data.pairs import open_pairs
-from gan_ddp.data.ranks import open_on_all_ranks
+from gan_ddp.config.schema import DataConfig, Resolution, sides, simplest, spelled
+from gan_ddp.data.fields import Field
+from gan_ddp.data.images.scale import stated
+from gan_ddp.data.sources.user_data import is_user_data
+from gan_ddp.data.store.scanning import list_some
 from gan_ddp.data.training_set import TrainingSet
-from gan_ddp.data.user_data import UserData, is_user_data
+from gan_ddp.data.views import opening
+from gan_ddp.data.views.patches import Degradation, Patches
+from gan_ddp.data.views.whole import open_whole
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, suggest
+
+_MOST_NAMED = 20
 
 
 def load_dataset(
@@ -35,25 +31,6 @@ def load_dataset(
     """
     config = data_config(source=source, resolution=resolution, channels=channels, **options)
     return open_data(config, Group(), pairs=_pair_key(config) is not None)
-
-
-def read_image(
-    path: str | Path,
-    resolution: Resolution,
-    channels: int,
-    fit: Literal["crop", "pad"] = "crop",
-    value_range: ValueRange | None = None,
-) -> Tensor:
-    """An image file as uint8 C x H x W, exactly as training would see it."""
-    try:
-        with memory_for(path):
-            image = Scale(value_range)(read_file(Path(path).expanduser()))
-            pixels = decode(image, ImageFormat(resolution, channels, fit))
-    except OSError as error:
-        raise UserError(f"Cannot read '{path}': {error.strerror}. Give the path of an image file.") from error
-    except UnusableImage as error:
-        raise UserError(f"Cannot use '{path}': {error}. Give another image.") from error
-    return torch.tensor(pixels).permute(2, 0, 1).contiguous()
 
 
 def data_config(**values: Any) -> DataConfig:
@@ -69,10 +46,12 @@ def data_config(**values: Any) -> DataConfig:
         raise UserError(f"'{key}' is {values[key]!r}: {problem['msg']}.") from None
 
 
-def open_data(config: DataConfig, group: Group, dataset: Any = None, pairs: bool = False) -> TrainingSet:
-    """All ranks call this.
+def open_data(
+    config: DataConfig, group: Group, dataset: Any = None, pairs: bool = False, field: Field | None = None
+) -> TrainingSet:
+    """Items at one size: images, or the files of another `field`.
 
-    A `dataset` stands in for `config.source`. With `pairs`, the task takes inputs if the data has them.
+    `pairs` is for a task that gives G something of the data. It gets inputs if the data has them, and a held-out part.
     """
     if key := _pair_key(config):
         if pairs:
@@ -81,45 +60,103 @@ def open_data(config: DataConfig, group: Group, dataset: Any = None, pairs: bool
             f"data.{key} is set, but this task gives G no images. "
             f"Set task.name to translate, cycle or upscale, or set data.{key}=null."
         )
-    data = open_on_all_ranks(lambda: open_source(config, dataset, pairs), config.source, group)
-    if isinstance(data, PreparedImages):
-        for note in data.inventory.notes:
-            console.warn(note)
-        for statement in data.inventory.statements:
-            console.say(statement)
-        skipped = data.inventory.skipped
-        warn_of_skipped(skipped, "\n`gan-ddp prepare` lists them all." * (len(skipped) > 20))
-    state_scale(data.value_ranges)
+    data = _on_all_ranks(lambda: open_whole(config, dataset, pairs, field), config, group)
     if config.conditional and not data.class_names:
         mend = "Give each class a subfolder, add a metadata.csv with the columns file_name and label"
-        if isinstance(data, UserData):
+        if dataset is not None or is_user_data(config.source):
             mend = "Yield (item, label) with labels counted from 0"
         raise UserError(
             f"data.conditional is true, but '{config.source}' has no class labels. "
             f"{mend}, or set data.conditional=false."
         )
-    if config.conditional and isinstance(data, PreparedImages):
-        empty = [name for name, count in zip(data.class_names, data.class_sizes(), strict=True) if not count]
-        if empty:
-            console.warn(f"{len(empty):,} class(es) have no images, and will not be learnt:{list_some(empty, 5)}")
+    sizes = (config.conditional and data.class_sizes()) or []
+    if empty := [name for name, count in zip(data.class_names, sizes, strict=False) if not count]:
+        console.warn(f"{len(empty):,} class(es) have no images, and will not be learnt:{list_some(empty, 5)}")
     return data
+
+
+def open_pairs(config: DataConfig, group: Group, dataset: Any = None) -> TrainingSet:
+    """Inputs with their targets: from two sources, from the halves of each image, or from a user's pairs."""
+    if config.inputs and config.side_by_side:
+        raise UserError("data.inputs and data.side_by_side both say where the inputs are. Set one of them to null.")
+    if isinstance(dataset, Patches) and dataset.input_shape is not None:  # From `load_dataset`.
+        return _on_all_ranks(lambda: dataset, config, group)
+    return _without_classes(lambda: opening.pairs(config, dataset), config, group)
+
+
+def open_unpaired(config: DataConfig, group: Group, dataset: Any = None) -> TrainingSet:
+    """Two sets of any sizes: from two sources, from trainA and trainB in one, or from a user's pairs."""
+    if config.side_by_side:
+        raise UserError("data.side_by_side is for pairs. Set task.name=translate, or data.side_by_side=null.")
+    return _without_classes(lambda: opening.unpaired(config, dataset), config, group)
+
+
+def open_crops(
+    config: DataConfig,
+    group: Group,
+    dataset: Any = None,
+    scale: int = 1,
+    degradation: Degradation = "bicubic",
+    turns: bool = False,
+    field: Field | None = None,
+) -> TrainingSet:
+    """Crops of full-size images, or of the files of another `field`. A `scale` above 1 gives inputs so much smaller."""
+    if field is not None:
+        return _without_classes(lambda: opening.crops_of_kind(config, field), config, group)
+    if degradation not in get_args(Degradation):
+        raise UserError(f"Unknown degradation '{degradation}'. {suggest(degradation, get_args(Degradation))}")
+    if scale < 1:
+        raise UserError(f"The scale is {scale}. Set task.scale to a whole number from 1.")
+    if (multiple := simplest([side + -side % scale for side in sides(config.resolution)])) != config.resolution:
+        raise UserError(
+            f"data.resolution is {spelled(config.resolution)}, which the scale of {scale} does not divide. "
+            f"Set it to a multiple, such as {spelled(multiple)}."
+        )
+    unused = ["side_by_side", "jitter", "label_maps", "fit", *(["inputs", "input_channels"] if scale == 1 else [])]
+    for key in unused:
+        if getattr(config, key) != DataConfig.model_fields[key].default:
+            raise UserError(
+                f"data.{key} is set, but this task takes crops of full-size images and has no use for it. "
+                "Leave it out, or choose another task.name."
+            )
+    return _without_classes(lambda: opening.crops(config, dataset, scale, degradation, turns), config, group)
+
+
+def _without_classes(open_here: Callable[[], TrainingSet], config: DataConfig, group: Group) -> TrainingSet:
+    if config.conditional:
+        raise UserError("Tasks from images to images take no class labels. Set data.conditional=false.")
+    return _on_all_ranks(open_here, config, group)
+
+
+def _on_all_ranks(open_here: Callable[[], TrainingSet], config: DataConfig, group: Group) -> TrainingSet:
+    """Each node's first rank downloads and decodes, and then the others find its work done."""
+    first = group.together(lambda: open_here() if group.local_rank == 0 else None)
+    data = group.together(lambda: open_here() if first is None else first)
+    views = group.gather((len(data), data.fingerprint))
+    for rank, view in enumerate(views):
+        if view != views[0]:
+            raise UserError(
+                f"Ranks 0 and {rank} see different data in '{config.source}': {views[0][0]:,} and {view[0]:,} items, "
+                f"fingerprints {views[0][1][:8]} and {view[1][:8]}. Give every node the same files."
+            )
+    _report(data)
+    return data
+
+
+def _report(data: TrainingSet) -> None:
+    for note in data.notes:
+        console.warn(note)
+    for statement in data.statements:
+        console.say(statement)
+    if skipped := data.skipped:
+        rest = "\n`gan-ddp prepare` lists them all." * (len(skipped) > _MOST_NAMED)
+        console.warn(f"Skipped {len(skipped):,} unusable image(s):{list_some(skipped, _MOST_NAMED)}{rest}")
+    of_targets, of_inputs = (data.fields.get(name, data.target).value_ranges for name in ("target", "input"))
+    if of_targets:
+        console.say(f"Scale    {stated(of_targets)}")
+    if of_inputs and of_inputs is not of_targets:
+        console.say(f"Scale    {stated(of_inputs, 'data.input_value_range')}")
 
 
 def _pair_key(config: DataConfig) -> str | None:
     return "inputs" if config.inputs else "side_by_side" if config.side_by_side else None
-
-
-def open_source(config: DataConfig, dataset: Any = None, pairs: bool = False) -> TrainingSet:
-    """Open the data in this process alone, and report nothing but progress."""
-    if isinstance(dataset, TrainingSet):
-        return dataset
-    if dataset is not None or is_user_data(config.source):
-        return UserData(config, dataset, pairs)
-    path = expand_home(config.source)
-    if os.access(path / MANIFEST, os.F_OK) and not config.args:
-        images = PreparedImages(path)
-        stored = images.inventory.image_format
-        if stored == ImageFormat(config.resolution, config.channels or stored.channels, stored.fit):
-            return images
-    root = cache_folder(config)
-    return open_cached(locate(config, root), config, root)

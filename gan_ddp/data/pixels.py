@@ -20,14 +20,8 @@ def to_uint8(images: Tensor) -> Tensor:
     return images.detach().float().add(1).mul_(127.5).nan_to_num_().round_().clamp_(0, 255).to(torch.uint8)
 
 
-def to_net_input(items: Tensor, device: torch.device, dtype: torch.dtype, channels_last: bool = True) -> Tensor:
-    """Images go to [-1, 1]. A user's floats keep their values."""
-    items = items.to(device, non_blocking=True)
-    if items.dtype != torch.uint8:
-        return items.to(dtype)
-    return to_float(items, dtype).contiguous(
-        memory_format=torch.channels_last if channels_last else torch.contiguous_format
-    )
+def are_pictures(samples: Tensor) -> bool:
+    return samples.ndim == 4 and samples.shape[1] in (1, 3)
 
 
 def contiguous_inputs(net: nn.Module) -> AbstractContextManager[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gan_ddp import console
 from gan_ddp.config.schema import EvalConfig
-from gan_ddp.data import TrainingSet, to_uint8
+from gan_ddp.data import TrainingSet
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
@@ -91,7 +91,7 @@ class Evaluator:
             }
             if not is_finite:
                 return torch.full((len(outputs), self._width), math.nan)
-            return self._extract(to_uint8(outputs) if self._data.is_images else outputs)
+            return self._extract(self._data.target.to_stored(outputs))
 
         fake = self._collect(features, count, "Measuring generated samples")
         blocks = [sums for _, sums in sorted(entry for each in self._group.gather(own_sums) for entry in each.items())]
@@ -105,7 +105,7 @@ class Evaluator:
         labels = torch.zeros(count, dtype=torch.int64) if self._num_classes else None
         outputs, batch = self._probe.outputs(generator, count, slice(0, count), labels)
         self._probe.task.metrics(outputs, batch)
-        self._extract(to_uint8(outputs) if self._data.is_images else outputs)
+        self._extract(self._data.target.to_stored(outputs))
 
     def inputs_digest(self, generator: nn.Module) -> str:
         return self._probe.digest(generator, bool(self._num_classes))

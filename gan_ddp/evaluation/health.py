@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.data import TrainingSet, to_uint8
+from gan_ddp.data import TrainingSet
 from gan_ddp.evaluation.extractors import pixels
 from gan_ddp.evaluation.sampling import Probe, labels_like, spread_indices
 from gan_ddp.objectives.task import Task
@@ -38,7 +38,7 @@ def collapse_warning(
 
     def fake_features(start: int) -> Tensor:
         batch, _ = probe.outputs(generator, len(real), slice(start, min(start + batch_size, len(real))), labels)
-        return pixels(to_uint8(batch) if data.is_images else batch).cpu()
+        return pixels(data.target.to_stored(batch)).cpu()
 
     fake = torch.cat([fake_features(start) for start in range(0, len(real), batch_size)]).double()
     if (spacing := _spacing(fake)) < _LEAST_SPACING * _spacing(real):

@@ -96,14 +96,11 @@ class Probe:
     ) -> Batch:
         dtype = next((weight.dtype for weight in G.parameters()), torch.float32)
         if self.task.from_noise:  # Only the shape is needed, and reading could cost more than generating.
-            reals = torch.zeros((), device=self.device, dtype=dtype).expand(
-                rows.stop - rows.start, *self.data.item_shape
-            )
-            chosen, inputs = None if labels is None else labels[rows].to(self.device), None
+            zero = torch.zeros((), device=self.device, dtype=dtype)
+            samples = {"target": zero.expand(rows.stop - rows.start, *self.data.item_shape)}
+            samples["label"] = zero if labels is None else labels[rows].to(self.device)
         else:
-            samples = self.data.samples(spread_indices(len(self.data), count)[rows].tolist())
-            reals, chosen, inputs = samples.for_nets(self.device, dtype)
+            stored = self.data.samples(spread_indices(len(self.data), count)[rows].tolist())
+            samples = self.data.to_net(stored, self.device, dtype)
         draws = kind(position, count, rows, self.device, dtype)
-        return self.task.prepare(
-            G, Batch(reals, labels=None if labels is None else chosen, draws=draws, condition=inputs)
-        )
+        return self.task.prepare(G, Batch.of(samples, conditional=labels is not None, draws=draws))

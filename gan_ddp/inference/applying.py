@@ -1,86 +1,96 @@
-"""Passing image files through a generator from images to images."""
+"""Passing files through a model that takes them."""
 
 import inspect
-import os
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from gan_ddp import console
 from gan_ddp.config.schema import ValueRange
-from gan_ddp.contracts import samples_of
-from gan_ddp.data import colour
-from gan_ddp.data.decoding import UnusableImage, as_image
-from gan_ddp.data.depth.scale import Scale, stated
-from gan_ddp.data.formats.containers import is_litter, read_file
-from gan_ddp.data.formats.image_files import is_image
-from gan_ddp.data.limits import memory_for
+from gan_ddp.data import fields
+from gan_ddp.data.images.originals import Originals
+from gan_ddp.data.limits import UnusableImage
+from gan_ddp.data.sources.containers import Folder
+from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, printable
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.tiling import TiledNet
+from gan_ddp.stored.loading import Model
 
+Writer = Callable[[BinaryIO], object]  # Computes a result, and writes it.
 _TRIAL_SIDES = {1: 65, 2: 66, 4: 68, 8: 72, 16: 80, 32: 96, 64: 64, 128: 128, 256: 256}  # Odd multiples of strides.
 
 
 def apply_model(
-    generator: nn.Module,
+    model: Model,
     source: Path,
     out: Path,
-    device: torch.device,
     reverse: bool = False,
     tile: int | None = None,
-    input_channels: int | None = None,
     value_range: ValueRange | None = None,
 ) -> tuple[int, list[str]]:
-    """Write `out/<stem>.png` for a file, or for each image in a folder and its subfolders.
+    """Write a result to `out` for a file, or for each in a folder and its subfolders.
 
     Returns how many were written, and a line for each file that was skipped, which has been shown as a warning.
-    `tile` is in the input's pixels. `input_channels` is for a generator without that attribute; the default is 3.
-    Inputs of a type that `value_range` does not cover get one scale, as a data set would.
+    `tile` is in the input's pixels. Inputs of a type that has no `value_range` get one scale, as a data set would.
     """
     if tile is not None and tile < 16:
         raise UserError(f"--tile is {tile}. Give at least 16.")
-    if reverse and "reverse" not in inspect.signature(generator.forward).parameters:
+    if reverse and "reverse" not in inspect.signature(model.generator.forward).parameters:
         raise UserError("This model has one direction only. Leave out --reverse, which is for the task 'cycle'.")
-    attribute = "output_channels" if reverse else "input_channels"
-    channels = getattr(generator, attribute, None) or input_channels or 3
-    if channels not in (1, 3):
-        raise UserError(f"This model takes {channels} channels, and image files give 1 or 3. Call it from Python.")
-    destinations = _destinations(source, out)
-    net = _tiled(generator.to(device).eval(), torch.device(device), reverse, channels, tile)
-    skipped, scale = [], _InputScale(list(destinations), value_range)
+    given, made = [model.field(name).in_files() for name in ("input", "target")][:: -1 if reverse else 1]
+    destinations = _destinations(source, out, given, made.suffixes[0])
+    run = partial(model.infer, reverse=True) if reverse else model.infer
+    if isinstance(given, fields.Image) and isinstance(made, fields.Image):
+        originals = Originals(list(destinations), value_range or given.value_ranges)
+        read = partial(_in_tiles, _tiled(model, run, given.shape[0], tile), originals, given.shape[0])
+    else:
+        read = partial(_at_once, model, given, made)
+    skipped = []
     with output_folder(out) as folder, console.progress("Images", len(destinations)) as task:
         for path, destination in destinations.items():
             try:
-                image, alpha = _read(path, channels, scale)
-            except UnusableImage as error:
-                skipped.append(printable(f"{path}: {error}", one_line=True))
+                write = read(path)
+            except (UnusableImage, OSError, UserError) as error:  # The last: it needs an extra, or more memory.
+                skipped.append(printable(f"{path}: {getattr(error, 'strerror', error)}", one_line=True))
                 console.warn(f"Skipped {skipped[-1]}.")
             else:
-                folder.save_png(_result(net, image, alpha, destination.name), destination.relative_to(out))
+                with folder.file(destination.relative_to(out)) as file, private_randomness(0, model.device):
+                    write(file)
             task.advance()
     return len(destinations) - len(skipped), skipped
 
 
-def _destinations(source: Path, out: Path) -> dict[Path, Path]:
+def _at_once(model: Model, given: fields.Field, made: fields.Field, path: Path) -> Writer:
+    inputs = given.read(path)[None].to(model.device)
+    return torch.no_grad()(lambda file: made.write(model.infer(inputs)[0], file))
+
+
+def _in_tiles(net: TiledNet, originals: Originals, channels: int, path: Path) -> Writer:
+    image, alpha = originals.read(path, channels)
+    return lambda file: _result(net, image, alpha, path.name).save(file, format="PNG")
+
+
+def _destinations(source: Path, out: Path, given: fields.Field, suffix: str) -> dict[Path, Path]:
     """Where each input's result goes. Inputs that share a stem keep their suffixes: a.jpg.png and a.tif.png."""
     if not source.exists():
-        raise UserError(f"There is nothing at '{source}'. Give an image file or a folder.")
-    root, inputs = (source, _images_in(source, out)) if source.is_dir() else (source.parent, [source])
+        raise UserError(f"There is nothing at '{source}'. Give a file or a folder.")
+    root, inputs = (source, _files_in(source, out, given)) if source.is_dir() else (source.parent, [source])
     if not inputs:
-        raise UserError(f"Found no images in '{source}'. Give an image file, or a folder that holds some.")
+        raise UserError(f"Found no {given.kind}s in '{source}'. Give a file, or a folder that holds some.")
     stems = Counter(str(path.with_suffix("")).casefold() for path in inputs)  # Some file systems ignore case.
     originals, taken, destinations = {path.resolve() for path in inputs}, set(), {}
     for path in inputs:
         is_shared = stems[str(path.with_suffix("")).casefold()] > 1
         folder, name = out / path.parent.relative_to(root), path.name if is_shared else path.stem
-        while str(destination := folder / f"{name}.png").casefold() in taken:
+        while str(destination := folder / f"{name}{suffix}").casefold() in taken:
             name += "_"
         if destination.resolve() in originals:
             raise UserError(f"The results would overwrite {destination}, which is an input. Choose another --out.")
@@ -91,17 +101,16 @@ def _destinations(source: Path, out: Path) -> dict[Path, Path]:
     return destinations
 
 
-def _images_in(folder: Path, out: Path) -> list[Path]:
+def _files_in(source: Path, out: Path, given: fields.Field) -> list[Path]:
     """An `out` inside the folder holds earlier results, which are not inputs."""
-    found, results = [], out.resolve()
-    for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = [name for name in subfolders if not is_litter(name) and Path(parent, name).resolve() != results]
-        found += [Path(parent, name) for name in names if is_image(name) and not is_litter(name)]
-    return sorted(found)
+    folder, results = Folder(source), out.resolve()
+    paths = [folder.locate(name) for name in folder.names if name.lower().endswith(given.suffixes)]
+    holds_source = source.resolve().is_relative_to(results)
+    return sorted(path for path in paths if holds_source or not path.parent.resolve().is_relative_to(results))
 
 
-def _tiled(generator: nn.Module, device: torch.device, reverse: bool, channels: int, tile: int | None) -> TiledNet:
-    run = partial(samples_of, generator, reverse=True) if reverse else partial(samples_of, generator)
+def _tiled(model: Model, run: Callable[[Tensor], Tensor], channels: int, tile: int | None) -> TiledNet:
+    generator, device = model.generator, model.device
     dtype = next((weight.dtype for weight in generator.parameters()), torch.float32)
     scale, stride = getattr(generator, "scale", None), getattr(generator, "stride", None)
     if not (isinstance(scale, int) and isinstance(stride, int)):
@@ -124,49 +133,8 @@ def _find_by_trial(run: Callable[[Tensor], Tensor], pixel: Tensor) -> tuple[int,
         reason = f"{side}x{side} pixels gave the shape {tuple(outputs.shape)}"
     raise UserError(
         f"This model does not map images of {pixel.shape[1]} channels to images a whole number of times as large "
-        f"({reason}). Give it the integer attributes input_channels, scale and stride."
+        f"({reason}). Give it the integer attributes scale and stride."
     )
-
-
-class _InputScale:
-    """All inputs are looked at only if one needs a scale that was not given."""
-
-    def __init__(self, paths: list[Path], given: ValueRange | None) -> None:
-        self._paths, self._given, self._scale, self._is_settled = paths, given, Scale(given), False
-
-    def read(self, path: Path) -> Image.Image:
-        content = read_file(path)
-        if not self._is_settled:
-            if (image := self._scale.measure(content, str(path))) is not None:
-                return as_image(image)
-            self._settle()
-        return as_image(self._scale(content))
-
-    def _settle(self) -> None:
-        self._scale, self._is_settled = Scale(self._given), True
-        for path in self._paths:
-            with suppress(OSError, UnusableImage, UserError):  # It is named in its turn.
-                self._scale.measure(read_file(path), str(path))
-        for note in self._scale.settle():
-            console.warn(note.replace("data.value_range=[BLACK,WHITE]", "--value-range BLACK WHITE"))
-        if self._scale.ranges:
-            console.say(f"{stated(self._scale.ranges, '--value-range')}.")
-
-
-def _read(path: Path, channels: int, scale: _InputScale) -> tuple[Image.Image, Image.Image | None]:
-    """The upright colours at full size, and the alpha if there is any."""
-    try:
-        with memory_for(path):
-            image = scale.read(path)
-    except OSError as error:
-        raise UnusableImage(error.strerror) from error
-    except UserError as error:  # A format that needs an extra, or more memory.
-        raise UnusableImage(str(error)) from error
-    profile, alpha = image.info.get("icc_profile"), None
-    if image.has_transparency_data:
-        image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-        image, alpha = Image.merge("RGB", image.split()[:3]), image.getchannel("A")
-    return colour.to_srgb(colour.flatten(image), profile).convert("L" if channels == 1 else "RGB"), alpha
 
 
 def _result(net: TiledNet, image: Image.Image, alpha: Image.Image | None, name: str) -> Image.Image:

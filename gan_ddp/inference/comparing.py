@@ -10,14 +10,13 @@ import torch
 from PIL import Image
 
 from gan_ddp import console
-from gan_ddp.contracts import samples_of
-from gan_ddp.data import read_image, to_float
+from gan_ddp.data.fields.image import to_picture
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
 from gan_ddp.inference.output import output_file
 from gan_ddp.inference.sampling import MOST_IN_GRID, draw, require_images, seeded
 from gan_ddp.inference.scoring import Report
-from gan_ddp.inference.sheets import Sheet, require_room, to_picture
+from gan_ddp.inference.sheets import Sheet, require_room
 from gan_ddp.runs.checkpoint_file import list_checkpoints, step_name
 from gan_ddp.runs.journal import read_evaluation
 from gan_ddp.stored.loading import Model
@@ -76,10 +75,8 @@ class Subjects:
         for seed in [] if self.photos else self.seeds:
             yield to_picture(draw(model, seeded(model, seed, chosen), self.truncation)[0])
         for photo in self.photos:
-            as_trained = description.resolution, model.input_shape[0], description.fit
-            image = to_float(read_image(photo, *as_trained, description.input_value_ranges))
             with private_randomness(0, model.device):
-                output = samples_of(model.generator, image[None].to(model.device))
+                output = model.infer(model.field("input").in_files().read(photo)[None].to(model.device))
             yield to_picture(output[0])
 
 

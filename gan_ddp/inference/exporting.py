@@ -1,5 +1,6 @@
 """A generator as one file: safetensors for gan_ddp, and ONNX or `torch.export` for programs without its code."""
 
+import inspect
 import io
 import os
 from dataclasses import replace
@@ -25,7 +26,7 @@ def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -
     """The suffix of `out` chooses the format."""
     suffix, model = out.suffix.lower(), replace(model, description=_without_paths(model.description))
     if reverse:
-        if suffix == ".safetensors" or model.description.task["name"] != "cycle":
+        if suffix == ".safetensors" or "reverse" not in inspect.signature(model.generator.forward).parameters:
             raise UserError(
                 "--reverse is for a model of the task cycle, as .onnx or .pt2. A .safetensors holds both ways."
             )
@@ -86,20 +87,50 @@ class _AsCalled(nn.Module):
         return samples_of(self.generator, z, labels)
 
 
-def _trace(model: Model) -> ExportedProgram:
-    """The graph of `G(z)` or `G(z, labels)` for any batch size, or of `G(images)` for any height and width too."""
+class _ThroughTask(nn.Module):
+    """A user's task with its G. It takes what `prepare` gives G, so that whoever calls it chooses that."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.generator, self.task = model.generator, model.own_task
+        self._batch = batch = model.prepare(torch.zeros(3, *model.input_shape))
+        given = {"inputs": batch.reals if batch.condition is None else batch.condition, "z": batch.latents}
+        self.example = {name: each.clone() for name, each in (given | batch.extras).items() if each is not None}
+        self._reals_are_inputs = batch.condition is None or model.description.input_shape is None
+        self.eval()
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        given = dict(zip(self.example, tensors, strict=True))
+        inputs, latents, blank = given.pop("inputs"), given.pop("z", self._batch.latents), self._batch.reals[:1]
+        reals = inputs if self._reals_are_inputs else blank.expand(inputs.shape[0], *blank.shape[1:])
+        condition = None if self._batch.condition is None else inputs
+        assert self.task is not None
+        return self.task.infer(
+            self.generator, replace(self._batch, reals=reals, condition=condition, latents=latents, extras=given)
+        )
+
+
+def _trace(model: Model) -> tuple[ExportedProgram, list[str]]:
+    """The graph of `G(z)`, `G(z, labels)` or `G(images)` for any batch, height and width, and its inputs' names."""
     # A batch of 1 would be taken for a constant.
-    example = [torch.zeros(3, model.latent_dim) if model.from_noise else torch.zeros(3, *model.input_shape)]
+    example = (
+        {"z": torch.zeros(3, model.latent_dim)} if model.from_noise else {"inputs": torch.zeros(3, *model.input_shape)}
+    )
     if model.description.class_names:
-        example.append(torch.zeros(3, dtype=torch.int64))
-    batch = torch.export.Dim("batch")
-    sizes: list[dict[int, Any]] = [{0: batch} for _ in example]
-    sizes[0] |= dict.fromkeys(range(2, example[0].ndim), torch.export.Dim.AUTO)
+        example["labels"] = torch.zeros(3, dtype=torch.int64)
+    net, is_own = model.generator, is_import_path(model.description.name)
+    if model.own_task is not None:
+        net = _ThroughTask(model)
+        example = net.example
+    elif is_own:
+        net = _AsCalled(net)
+    batch, free = torch.export.Dim("batch"), torch.export.Dim.AUTO
+    sizes = tuple({0: batch, **dict.fromkeys(range(2, each.ndim), free)} for each in example.values())
     try:
-        if (is_own := is_import_path(model.description.name)) or model.from_noise:
-            generator = _AsCalled(model.generator) if is_own else model.generator
-            return torch.export.export(generator, tuple(example), dynamic_shapes=sizes)
-        return export_with_free_sizes(model.generator, model.input_shape[0], getattr(model.generator, "stride"))  # noqa: B009
+        if net is model.generator and not model.from_noise:
+            return export_with_free_sizes(net, model.input_shape[0], getattr(net, "stride")), [*example]  # noqa: B009
+        shapes = (sizes,) if model.own_task is not None else sizes
+        return torch.export.export(net, tuple(example.values()), dynamic_shapes=shapes), [*example]
     except RuntimeError as error:
         raise _cannot_export("torch.export cannot trace", error) from error
 
@@ -107,7 +138,7 @@ def _trace(model: Model) -> ExportedProgram:
 def _write_program(model: Model, file: BinaryIO) -> None:
     """By way of memory, as torch's writer aborts the process when the disk is full."""
     extra_files = {DESCRIPTION_KEY: model.description.model_dump_json()}
-    torch.export.save(_without_stack_traces(_trace(model)), content := io.BytesIO(), extra_files=extra_files)
+    torch.export.save(_without_stack_traces(_trace(model)[0]), content := io.BytesIO(), extra_files=extra_files)
     file.write(content.getbuffer())
 
 
@@ -123,11 +154,11 @@ def _without_stack_traces(program: ExportedProgram) -> ExportedProgram:
 def _write_onnx(model: Model, file: BinaryIO) -> None:
     for module in ("onnx", "onnxscript"):
         require_extra(module, "onnx", "Export to ONNX")
-    inputs = ["z" if model.from_noise else "inputs", *["labels"] * bool(model.description.class_names)]
+    traced, inputs = _trace(model)
     output = "images" if model.description.is_images else "samples"
     try:
         program: Any = torch.onnx.export(
-            _without_stack_traces(_trace(model)), input_names=inputs, output_names=[output], verbose=False
+            _without_stack_traces(traced), input_names=inputs, output_names=[output], verbose=False
         )
     except torch.onnx.OnnxExporterError as error:
         raise _cannot_export("ONNX cannot express", error.__cause__ or error) from error

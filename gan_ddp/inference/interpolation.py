@@ -9,10 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 from gan_ddp import console
+from gan_ddp.data.fields.image import to_picture
 from gan_ddp.errors import UserError
 from gan_ddp.inference.latents import Latent, read_latents
 from gan_ddp.inference.sampling import draw, label_of, require_images, seeded
-from gan_ddp.inference.sheets import to_picture
 from gan_ddp.inference.styles import to_styles
 from gan_ddp.inference.video import Video
 from gan_ddp.stored.loading import Model

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from gan_ddp import console
 from gan_ddp.contracts import has_style_space
+from gan_ddp.data.fields.image import to_picture
 from gan_ddp.errors import UserError
 from gan_ddp.inference.output import output_file
 from gan_ddp.inference.sampling import MOST_IN_GRID, require_images, seeded
-from gan_ddp.inference.sheets import Sheet, require_room, to_picture
+from gan_ddp.inference.sheets import Sheet, require_room
 from gan_ddp.inference.styles import synthesize, to_styles
 from gan_ddp.stored.loading import Model
 

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from gan_ddp import console
 from gan_ddp.contracts import has_style_space, samples_of
-from gan_ddp.data import read_image, to_float
+from gan_ddp.data.fields.image import to_picture
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.sampling import samples_at_once
 from gan_ddp.inference.latents import LATENT_FILE, encode_latent
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.sampling import require_images
-from gan_ddp.inference.sheets import to_picture
 from gan_ddp.models.backbones import naming_the_mend
 from gan_ddp.models.perceptual import Perceptual
 from gan_ddp.stored.loading import Model
@@ -131,8 +130,7 @@ def write_projection(
         raise UserError(f"--seed is {seed}. Give 0 to {2**32 - 1}.")
     description = model.description
     label = description.find_class(class_name)
-    as_trained = description.resolution, description.item_shape[0], description.fit
-    target = to_float(read_image(photo, *as_trained, description.value_ranges))
+    target = model.field("target").read(photo)
     if any(photo.resolve() == (out / name).resolve() for name in ("target.png", "projected.png")):
         raise UserError(f"The results would overwrite {photo}. Choose another --out.")
     with output_folder(out) as folder:

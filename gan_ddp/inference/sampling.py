@@ -12,11 +12,12 @@ from torch import Tensor
 
 from gan_ddp import console
 from gan_ddp.contracts import Truncatable, samples_of
+from gan_ddp.data.fields.image import to_picture
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
 from gan_ddp.inference.latents import Latent, labels_for, read_latents
-from gan_ddp.inference.output import OutputFolder, output_folder
-from gan_ddp.inference.sheets import Sheet, require_room, to_picture
+from gan_ddp.inference.output import output_folder
+from gan_ddp.inference.sheets import Sheet, require_room
 from gan_ddp.inference.styles import synthesize, to_styles
 from gan_ddp.stored.loading import Model
 
@@ -95,33 +96,22 @@ def write_samples(
             raise UserError(f"A grid holds up to {MOST_IN_GRID:,} images, not {count:,}. Leave out --grid or seeds.")
         require_room(count, model.description.item_shape[1:], "Leave out --grid or seeds.")
 
+    columns = (None if stored else _columns(model, count, chosen)) or math.ceil(math.sqrt(count))
+    target = model.field("target")
+    sheet = Sheet(math.ceil(count / columns), columns, target.shape[1:], target.shape[0]) if grid else None
+
     def samples(task: console.Task) -> Iterator[tuple[str, Tensor]]:
-        for latent in chain(stored, (seeded(model, seed, chosen) for seed in seeds)):
-            yield latent.name, draw(model, latent, truncation)[0]
+        for place, latent in enumerate(chain(stored, (seeded(model, seed, chosen) for seed in seeds))):
+            yield latent.name, (sample := draw(model, latent, truncation)[0])
+            if sheet:
+                sheet.paste(to_picture(sample), *divmod(place, columns))
             task.advance()
 
     with output_folder(out) as folder, console.progress("Sampling", count) as task:
-        if model.description.is_images:
-            columns = (None if stored else _columns(model, count, chosen)) or math.ceil(math.sqrt(count))
-            channels, *size = model.description.item_shape
-            sheet = Sheet(math.ceil(count / columns), columns, size, channels) if grid else None
-            for place, (name, image) in enumerate(samples(task)):
-                folder.save_png(picture := to_picture(image), f"{name}.png")
-                if sheet:
-                    sheet.paste(picture, *divmod(place, columns))
-            if sheet:
-                folder.save_png(sheet.picture, "grid.png")
-        else:
-            _write_array((sample.numpy() for _, sample in samples(task)), count, folder)
+        target.write_all(samples(task), count, folder.file)
+        if sheet:
+            folder.save_png(sheet.picture, "grid.png")
     return count
-
-
-def _write_array(rows: Iterator[np.ndarray], count: int, folder: OutputFolder) -> None:
-    first = next(rows)
-    header = {"descr": first.dtype.str, "fortran_order": False, "shape": (count, *first.shape)}
-    with folder.file("samples.npy") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        file.writelines(row.tobytes() for row in chain([first], rows))
 
 
 def _columns(model: Model, count: int, chosen: int | None) -> int | None:

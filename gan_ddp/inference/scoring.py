@@ -8,23 +8,20 @@ from typing import Any
 from PIL import Image
 
 from gan_ddp import console
-from gan_ddp.config.interpolation import resolved
-from gan_ddp.config.registry import is_import_path
-from gan_ddp.config.schema import EvalConfig, Resolution, TaskConfig, spelled
+from gan_ddp.config.schema import EvalConfig, Resolution, spelled
 from gan_ddp.data import TrainingSet, open_data
-from gan_ddp.data.cache.entries import cache_folder
-from gan_ddp.data.decoding import UnusableImage, as_image
-from gan_ddp.data.formats.containers import is_litter
+from gan_ddp.data.images.decoding import UnusableImage, as_image
 from gan_ddp.data.loading import data_config
-from gan_ddp.data.origins import locate
-from gan_ddp.data.user_data import is_user_data
+from gan_ddp.data.sources.containers import is_litter
+from gan_ddp.data.sources.origins import Request, locate
+from gan_ddp.data.sources.user_data import is_user_data
+from gan_ddp.data.store.cache import cache_folder
 from gan_ddp.distributed.group import Group
-from gan_ddp.errors import UserError, first_line
+from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
 from gan_ddp.objectives.task import Task
-from gan_ddp.stored.description import Description, require_trust
+from gan_ddp.stored.description import Description
 from gan_ddp.stored.loading import Model, load_model, names_a_model
-from gan_ddp.tasks import TASKS, build_task
 from gan_ddp.tasks.infogan import Generate
 
 _LARGEST_GUESS = 1024
@@ -102,25 +99,7 @@ def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group,
 def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, trust_code: bool) -> Report:
     """Of the model's training data, what was held out is scored. Of other data, the val folder or else all."""
     description = model.description
-    require_trust(name := description.task["name"], trust_code)
-    if name not in TASKS.names() and not is_import_path(name):
-        raise UserError(f"This model's task, a {name}, was passed to gan_ddp.train, so only your code can score it.")
-    section = dict(resolved(description.task))
-    if name in ("translate", "upscale", "autoencode"):  # Only a score needs the backbone now, and may be done without.
-        section["perceptual"] = 0.0
-        if section.get("weights") and not Path(section["weights"]).expanduser().exists():
-            console.warn(
-                f"The backbone's weights are no longer at {section.pop('weights')}, so the usual ones are used."
-            )
-    context = {"resolution": description.resolution, "batch_size": config.batch_size or 64}
-    try:
-        task = group.together(lambda: build_task(TaskConfig(**section), None, **context))
-    except UserError as error:
-        if is_import_path(name) or section.get("perceptual") != 0:
-            raise
-        console.warn(f"There will be no perceptual score. {first_line(error)}.")
-        section["backbone"] = None
-        task = build_task(TaskConfig(**section), None, **context)
+    task = group.together(lambda: description.build_task(trust_code, config.batch_size or 64))
     keys = description.pairing | {"resolution": description.resolution, "fit": description.fit}
     keys |= {
         "value_range": description.value_ranges or None,
@@ -128,7 +107,7 @@ def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, 
     }
     if real.inputs or real.side_by_side:
         keys |= {"inputs": real.inputs, "side_by_side": real.side_by_side}
-    elif name == "translate" and not keys.get("side_by_side"):
+    elif task.needs_inputs and not keys.get("side_by_side"):
         raise UserError("This model is scored on pairs. Give --inputs or --side-by-side beside --data.")
 
     def open_with(**changes: Any) -> TrainingSet:
@@ -140,7 +119,7 @@ def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, 
     with console.silenced(), suppress(UserError):  # Other data need not fit the training's settings.
         as_trained = open_with()
     if as_trained is None or as_trained.fingerprint != description.fingerprint:
-        channels = {"input_channels": model.input_shape[0]} if name in ("translate", "cycle") else {}
+        channels = {"input_channels": description.input_shape[0]} if description.input_shape else {}
         data = open_with(held_out=0.0, jitter=1.0, **channels, **resized)
     elif len(data := open_with(**resized)) != len(as_trained):
         raise UserError("At this size other images would be held out than in training. Leave out --resolution.")
@@ -158,7 +137,7 @@ def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group
     channels = data.item_shape[0] if data.is_images else None
     images = open_data(
         data_config(
-            source=subject, resolution=resolution, channels=channels, value_range=dict(data.value_ranges) or None
+            source=subject, resolution=resolution, channels=channels, value_range=dict(data.target.value_ranges) or None
         ),
         group,
     )
@@ -208,7 +187,7 @@ def _first_size(source: str, args: dict[str, Any]) -> tuple[int, int] | None:
     """The height and width in an array, archive, table or prepared folder."""
     if not is_user_data(source):
         config = data_config(source=source, args=args)
-        images = locate(config, cache_folder(config)).open()
+        images = locate(Request.of_targets(config), cache_folder(config)).source
         with suppress(UnusableImage):
             return as_image(images.in_bytes(images.read(0))).size[::-1] if len(images) else None
     return None

@@ -5,20 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
-from torch import Tensor
 
-from gan_ddp.data import to_uint8
 from gan_ddp.errors import UserError
 
 MOST_PIXELS = 500_000_000  # Held in memory at once, at up to four bytes each.
 _SMALLEST_TEXT, _MARGIN = 12, 6
 _FONT = Path(__file__).parent / "assets" / "DejaVuSans.ttf"
 _NO_CHARACTER = "\uffff"
-
-
-def to_picture(image: Tensor) -> Image.Image:
-    """From C x H x W in [-1, 1]."""
-    return Image.fromarray(to_uint8(image).cpu().permute(1, 2, 0).squeeze(2).numpy())
 
 
 def require_room(count: int, size: Sequence[int], mend: str) -> None:

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from gan_ddp.data import to_uint8
-from gan_ddp.data.pixels import to_net_input
+from gan_ddp.data import to_float
+from gan_ddp.data.fields.image import to_picture
 from gan_ddp.models.convolution import widen
 from gan_ddp.models.image_sizes import crop_like, pad_to_multiple, round_up
 from gan_ddp.models.layers import per_channel
@@ -71,7 +71,7 @@ class TiledNet:
                     tile = self._outputs(image, [(left, top, right, bottom)])[0].to("cpu", torch.float32, copy=True)
                     tile, beside = _join(beside, tile, 2, margin if right < image.width else 0)
                     tile, above[left] = _join(above.get(left), tile, 1, margin if bottom < image.height else 0)
-                    piece = Image.fromarray(to_uint8(tile).permute(1, 2, 0).squeeze(2).numpy())
+                    piece = to_picture(tile)
                     result = result or Image.new(piece.mode, (image.width * self.scale, image.height * self.scale))
                     result.paste(piece, (left * self.scale, top * self.scale))
                     after_tile()
@@ -80,7 +80,7 @@ class TiledNet:
 
     def _outputs(self, image: Image.Image, boxes: list[Box]) -> Tensor:
         pixels = torch.from_numpy(np.stack([np.atleast_3d(np.asarray(image.crop(box))) for box in boxes]))
-        inputs = to_net_input(pixels.permute(0, 3, 1, 2), self.device, self.dtype)
+        inputs = to_float(pixels.to(self.device), self.dtype).permute(0, 3, 1, 2)
         return crop_like(self.run(pad_to_multiple(inputs, self.stride)), inputs, self.scale)
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -27,6 +27,13 @@ class Batch:
     condition: Any = None  # A tensor that G is given, such as the image to translate.
     extras: dict[str, Tensor] = field(default_factory=dict)  # Whatever else a task needs, a row a sample.
     group: Group = field(default_factory=Group)  # The ranks that hold the rest of the batch.
+
+    @classmethod
+    def of(cls, samples: Mapping[str, Tensor], conditional: bool, **others: Any) -> Self:
+        """From the data's fields. Those beyond the target, the input and the label are `extras`."""
+        rest = dict(samples)
+        reals, condition, labels = rest.pop("target"), rest.pop("input", None), rest.pop("label")
+        return cls(reals, labels=labels if conditional else None, condition=condition, extras=rest, **others)
 
     def __post_init__(self) -> None:
         if self.draws is None:

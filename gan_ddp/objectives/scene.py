@@ -22,6 +22,8 @@ class Judging(Protocol):
 
     def images_in(self, samples: Tensor, batch: Batch) -> list[Tensor]: ...
 
+    def lines_up(self, samples: Tensor, batch: Batch) -> bool: ...
+
 
 def split_output(output: Any) -> tuple[Tensor, dict[str, Any]]:
     return output if isinstance(output, tuple) else (output, {})
@@ -136,9 +138,8 @@ class Scene:
         return samples.detach().requires_grad_() if side in self._differentiated else samples
 
     def _augmented(self, samples: Tensor, name: str) -> tuple[Tensor, Batch]:
-        """A condition of the same size is transformed alike, so that D sees a pair that still fits."""
         batch = self.batch
-        if batch.condition is not None and batch.condition.shape[2:] == samples.shape[2:]:
+        if self._task.lines_up(samples, batch):  # So that D sees a pair that still fits.
             batch = replace(batch, condition=self._augment(batch.condition, batch.draws.fork(name)))
         images = self._task.images_in(samples, batch)
         augmented = [self._augment(each, batch.draws.fork(name)) for each in images]

@@ -22,6 +22,7 @@ class Task(nn.Module):
 
     role = "generator"
     from_noise = False  # If so, G needs no real sample to work on.
+    needs_inputs = False  # If so, it cannot make G's inputs from the targets.
     paired = True  # Whether a fake should equal the real sample beside it.
     higher_is_better: tuple[str, ...] = ()  # Among its `metrics`.
 
@@ -62,6 +63,10 @@ class Task(nn.Module):
         """Where a sample joins several images along its channels, each is augmented on its own."""
         return [samples]
 
+    def lines_up(self, samples: Tensor, batch: Batch) -> bool:
+        """Whether each point of the condition belongs to that point of the sample. It is then augmented alike."""
+        return batch.condition is not None and samples.ndim > 2 and batch.condition.shape[2:] == samples.shape[2:]
+
     def infer(self, G: Any, batch: Batch) -> Tensor:
         """What a user gets from G."""
         return split_output(self.generate(G, batch))[0]
@@ -75,11 +80,17 @@ class Task(nn.Module):
         return {}
 
     def open_data(self, config: DataConfig, group: Group, dataset: Any) -> TrainingSet:
+        """`open_crops` and `open_unpaired` are other views, and a `field` reads files that are no images."""
         return open_data(config, group, dataset, pairs=not self.from_noise)
 
     def adapt(self, data: TrainingSet, batch_size: int) -> dict[str, Any]:
         """Called once the data is open. Returns arguments for a model that has parameters of those names."""
         return {"input_channels": data.input_shape[0]} if data.input_shape else {}
+
+    @classmethod
+    def after_training(cls, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+        """The arguments with which to build it for a finished model. Later ones are tried if the earlier fail."""
+        return [arguments]
 
     def settled_arguments(self) -> dict[str, Any]:
         """What it chose for itself when it was built, for the run's configuration."""

@@ -4,15 +4,16 @@ import os
 import pickle
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
 
-from gan_ddp.config.migrations import migrate_checkpoint
 from gan_ddp.config.schema import ROLES
 from gan_ddp.errors import UserError
+from gan_ddp.migrations import migrate_checkpoint
 from gan_ddp.pickles import load_torch
 from gan_ddp.runs.spool import Spool, release_spooled
 
@@ -29,15 +30,15 @@ class DamagedCheckpoint(UserError):
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write a file that is seen whole or not at all, even after a power cut."""
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    draft = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
-        with partial.open("wb") as file:
+        with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
     if os.name == "posix":
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -123,6 +124,13 @@ def read_newest(run_dir: Path, read: Callable[[Path], dict[str, Any]] = read_che
     if best is not None and (state is None or best.get("step", 0) > state.get("step", 0)):
         path, state = best_path, best
     return Newest(path, state, best, damaged)
+
+
+def read_header(run_dir: Path) -> dict[str, Any] | None:
+    """The newest checkpoint without its tensors' values, which takes no time."""
+    with suppress(OSError, UserError):  # Opening the folder reports all that is wrong with it.
+        return read_newest(run_dir, partial(read_checkpoint, device="meta")).state
+    return None
 
 
 def net_key(name: str) -> str:

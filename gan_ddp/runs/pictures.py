@@ -20,10 +20,6 @@ def make_grid(images: Tensor, columns: int | None = None) -> Tensor:
     return cells.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
 
 
-def are_pictures(samples: Tensor) -> bool:
-    return samples.ndim == 4 and samples.shape[1] in (1, 3)
-
-
 def side_by_side(panels: list[Tensor]) -> Tensor:
     """Each sample's panels in turn, with the size and the channels of the largest."""
     channels, *size = (max(panel.shape[axis] for panel in panels) for axis in (1, 2, 3))

@@ -1,20 +1,26 @@
 """What has to be known about a pair of nets, beside their weights, to build and use them again."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from gan_ddp import console
 from gan_ddp.config.interpolation import resolved
 from gan_ddp.config.registry import is_import_path
-from gan_ddp.config.schema import LONGEST_SIDE, ROLES, CheckedResolution, ModelConfig, NetConfig
+from gan_ddp.config.schema import ROLES, CheckedResolution, ModelConfig, NetConfig, TaskConfig
+from gan_ddp.data.fields import Array, Field, Image
+from gan_ddp.data.fields.field import KINDS
 from gan_ddp.distributed.draws import private_randomness
-from gan_ddp.errors import UserError, suggest
+from gan_ddp.errors import UserError, first_line, suggest
 from gan_ddp.evaluation.calibration import Inputs
 from gan_ddp.models.registry import build_nets
 from gan_ddp.models.sizing import count_numbers
+from gan_ddp.objectives.task import Task
+from gan_ddp.tasks import TASKS, build_task
 
 _PAIRING_KEYS = ("side_by_side", "input_channels", "label_maps", "jitter", "held_out")
 _ROOM_FOR_D = 32_000_000  # Weights. A small G may have a large D, which an export does not hold.
@@ -41,16 +47,16 @@ class Description(BaseModel):
     fingerprint: str | None = None  # Of the training data.
     value_ranges: dict[str, tuple[float, float]] = {}  # Its black and white, by type of sample.
     input_value_ranges: dict[str, tuple[float, float]] = {}
+    kinds: dict[str, dict[str, Any]] = {}  # Of the data's fields, with what else each kind keeps.
     recipe: str | None = None  # That trained it, if that is known.
     supplied: str | None = None  # The class of a generator that was passed as an object, and so cannot be built.
     numpy_seeds: bool = False  # Other trainers publish seeds of NumPy's RandomState.
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
-        if self.is_images and (
-            len(self.item_shape) != 3 or self.item_shape[0] > 4 or max(self.item_shape) > LONGEST_SIDE
-        ):
-            raise ValueError("that is no shape of an image")
+        for name in ("target", "input"):
+            if self.kinds.get(name, {}).get("kind", Image.kind) in KINDS:  # Others come with the user's code.
+                self.field(name)
         if not isinstance(self.task.get("name"), str):
             raise ValueError("the task has no name")
         if self.discriminator is not None and NetConfig(**self.discriminator).model_dump() != self.discriminator:
@@ -78,9 +84,35 @@ class Description(BaseModel):
             fingerprint=found.get("fingerprint"),
             value_ranges=found.get("value_ranges", {}),
             input_value_ranges=found.get("input_value_ranges", {}),
+            kinds=found.get("kinds", {}),
             supplied=own.get("generator"),
             recipe=config["run"].get("recorded_recipe"),
         )
+
+    def field(self, name: str) -> Field:
+        """The "target", or the "input". Where the data had none, the task makes it from the target."""
+        if name == "input" and self.input_shape is not None:
+            general = {"shape": self.input_shape, "value_ranges": self.input_value_ranges}
+        else:
+            name, general = "target", {"shape": self.item_shape, "value_ranges": self.value_ranges}
+        usual = {"kind": Image.kind, "fit": self.fit} if self.is_images else {"kind": Array.kind}
+        return Field.of(usual | self.kinds.get(name, {}) | general)
+
+    def build_task(self, trust_code: bool, batch_size: int = 64) -> Task:
+        require_trust(name := self.task["name"], trust_code)
+        if name not in TASKS.names() and not is_import_path(name):
+            raise UserError(
+                f"This model's task, a {name}, was passed to gan_ddp.train, so only your code can build it."
+            )
+        arguments = {key: value for key, value in resolved(self.task).items() if key != "name"}
+        *preferred, last = getattr(TASKS.find(name), "after_training", Task.after_training)(arguments)
+        build = partial(build_task, resolution=self.resolution, batch_size=batch_size)
+        for arguments in preferred:
+            try:
+                return build(TaskConfig(name=name, **arguments))
+            except UserError as error:
+                console.warn(f"There will be no perceptual score. {first_line(error)}.")
+        return build(TaskConfig(name=name, **last))
 
     def build(self, trust_code: bool, role: str = "generator", num_classes: int | None = None) -> nn.Module:
         """One net, with fresh weights."""

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from gan_ddp.config.migrations import migrate_description
 from gan_ddp.errors import UserError
+from gan_ddp.migrations import migrate_description
 from gan_ddp.stored.description import Description
 
 FORMAT_VERSION = 2  # Version 1 takes `${...}` in the description as text. A file without any is written as that.

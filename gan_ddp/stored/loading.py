@@ -2,19 +2,26 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import ValidationError
-from torch import nn
+from torch import Tensor, nn
 
 from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
+from gan_ddp.contracts import samples_of
+from gan_ddp.data.fields import Field, Image
+from gan_ddp.data.fields.field import KINDS
 from gan_ddp.data.pixels import contiguous_inputs
+from gan_ddp.distributed.draws import Draws
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.calibration import calibrate_on
 from gan_ddp.models.soundness import require_finite
+from gan_ddp.objectives.batch import Batch
+from gan_ddp.objectives.task import Task
 from gan_ddp.runs.checkpoint_file import FURTHER_NET, DamagedCheckpoint, read_checkpoint, read_newest
 from gan_ddp.stored.description import Description, StoredModel
 from gan_ddp.stored.esrgan_weights import read_esrgan
@@ -31,6 +38,40 @@ class Model:
     generator: nn.Module
     description: Description
     device: torch.device
+    trust_code: bool = False
+
+    @cached_property
+    def own_task(self) -> Task | None:
+        """A user's, which says how G is called. Our tasks call it on its input alone, and an object is not at hand."""
+        if self.from_noise or not is_import_path(self.description.task["name"]):
+            return None
+        return self.description.build_task(self.trust_code).to(self.device).eval()
+
+    def field(self, name: str) -> Field:
+        if self.description.kinds.get(name, {}).get("kind", Image.kind) not in KINDS:
+            self.description.build_task(self.trust_code)  # Its module defines the kind.
+        return self.description.field(name)
+
+    def prepare(self, inputs: Tensor) -> Batch:
+        """What the user's task would be given in training. A target that is not known is blank."""
+        assert self.own_task is not None
+        target, given, draws = (
+            self.description.item_shape,
+            self.description.input_shape,
+            Draws((0,), len(inputs), device=inputs.device),
+        )
+        if given is None:
+            return self.own_task.prepare(self.generator, Batch(inputs, draws=draws))
+        size = [
+            side * large // small for side, large, small in zip(inputs.shape[2:], target[1:], given[1:], strict=False)
+        ]
+        blank = inputs.new_zeros(len(inputs), target[0], *(size if len(target) == len(given) else target[1:]))
+        return self.own_task.prepare(self.generator, Batch(blank, condition=inputs, draws=draws))
+
+    def infer(self, inputs: Tensor, **options: Any) -> Tensor:
+        if self.own_task is None or options:
+            return samples_of(self.generator, inputs, **options)
+        return self.own_task.infer(self.generator, self.prepare(inputs))
 
     @property
     def from_noise(self) -> bool:
@@ -70,7 +111,7 @@ def load_model(model: str | os.PathLike[str], trust_code: bool = False, device: 
     if is_import_path(stored.description.name):  # It may call `view`.
         contiguous_inputs(generator)
     generator = _calibrated(generator.to(device).requires_grad_(False), stored, model)
-    return Model(generator, stored.description, torch.device(device))
+    return Model(generator, stored.description, torch.device(device), trust_code)
 
 
 def _with_weights(generator: nn.Module, stored: StoredModel, model: object) -> nn.Module:

@@ -1,16 +1,18 @@
 """What the tasks share whose every input has a right answer: a perceptual distance, and the scores."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
 
+from gan_ddp import console
+from gan_ddp.data.pixels import are_pictures
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.fidelity import psnr, ssim
 from gan_ddp.models.backbones import naming_the_mend
 from gan_ddp.models.perceptual import Perceptual
 from gan_ddp.objectives.batch import Batch
 from gan_ddp.objectives.task import Task
-from gan_ddp.runs.pictures import are_pictures
 
 Backbone = Literal["vgg16", "vgg19", "resnet18", "dinov2"] | None
 
@@ -26,6 +28,18 @@ class FidelityTask(Task):
         others = "another net" if loss_needs_it else "another net, or null for no perceptual score"
         with naming_the_mend(f"task.weights takes a local file, and task.backbone {others}."):
             self.lpips = Perceptual(backbone, distance="lpips", weights=weights) if backbone else None
+
+    @classmethod
+    def after_training(cls, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+        """Only a score needs the backbone now, and may be done without."""
+        if cls.__module__.partition(".")[0] != "gan_ddp":  # A user's subclass has arguments of its own.
+            return [arguments]
+        arguments = arguments | {"perceptual": 0.0}
+        if arguments.get("weights") and not Path(arguments["weights"]).expanduser().exists():
+            console.warn(
+                f"The backbone's weights are no longer at {arguments.pop('weights')}, so the usual ones are used."
+            )
+        return [arguments, arguments | {"backbone": None}]
 
     def settled_arguments(self) -> dict[str, Any]:
         return {"backbone": self.backbone}

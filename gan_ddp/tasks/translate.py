@@ -17,6 +17,8 @@ from gan_ddp.tasks.fidelity import Backbone, FidelityTask
 class Translate(FidelityTask):
     """D sees the input beside the real or the fake target."""
 
+    needs_inputs = True
+
     def __init__(
         self,
         l1: NonNegative = 100.0,

@@ -78,11 +78,14 @@ def conclude(setup: Setup, data: TrainingSet, loop: Loop, scorer: Scorer | None)
     if (grid := path / "samples" / step_name(step, ".png")).exists():
         lines.append(f"  Samples     {grid}")
     lines += ["Next:", f"  tensorboard --logdir {shlex.quote(str(path))}"]
-    quoted, trust = shlex.quote(str(model)), " --trust-code" * is_import_path(config.model.of("generator").name)
+    quoted, trust = (
+        shlex.quote(str(model)),
+        " --trust-code" * any(map(is_import_path, [config.model.of("generator").name, config.task.name])),
+    )
     if "generator" in supplied.nets:
         lines.append(f"  G = gan_ddp.load_generator({str(model)!r}, generator=G)  # The averaged weights.")
     elif data.is_images and setup.objective.task.from_noise:
         lines.append(f"  gan-ddp sample {quoted} --seeds 0-63 --grid --out samples{trust}")
-    elif data.is_images and not is_import_path(config.task.name) and supplied.task is None:
+    elif data.is_images and supplied.task is None:
         lines.append(f"  gan-ddp apply {quoted} IMAGE_OR_FOLDER --out results{trust}")
     console.say("\n".join(lines))

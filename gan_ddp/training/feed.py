@@ -50,9 +50,7 @@ class Shard:
     def cut(self, samples: Samples, rows: slice) -> Samples:
         """One micro-batch of this shard's samples."""
         mine = slice(rows.start - self.rows.start, rows.stop - self.rows.start)
-        return Samples(
-            samples.items[mine], samples.labels[mine], None if samples.inputs is None else samples.inputs[mine]
-        )
+        return {name: values[mine] for name, values in samples.items()}
 
 
 @dataclass
@@ -90,7 +88,7 @@ class Feed:
 
     def _fetch(self, position: int, failure: type[TrainingError]) -> Samples:
         try:
-            return self.batches.samples_at(position)
+            return self.batches.at(position)
         except UserError as error:
             raise failure(str(error)) from error
 

@@ -114,12 +114,9 @@ def _has_room(precision: Precision, nets: dict[str, nn.Module]) -> bool:
 
 def trial_batch(setup: Setup, data: TrainingSet, precision: Precision, kind: type[Batch] = Batch) -> Batch:
     """Its labels are the last class's, for which an embedding that is too small has no row."""
-    samples, classes = (
-        data.samples([index % len(data) for index in range(setup.shard.trial_size)]),
-        setup.num_classes(data),
-    )
-    items, labels, inputs = samples.for_nets(precision.device, precision.dtype, bool(setup.config.train.channels_last))
-    return kind(items, labels=torch.full_like(labels, classes - 1) if classes else None, condition=inputs)
+    stored, classes = data.samples([at % len(data) for at in range(setup.shard.trial_size)]), setup.num_classes(data)
+    samples = data.to_net(stored, precision.device, precision.dtype, bool(setup.config.train.channels_last))
+    return kind.of(samples | {"label": torch.full_like(samples["label"], classes - 1)}, conditional=bool(classes))
 
 
 def prepared(task: Task, generator: nn.Module, batch: Batch) -> Batch:

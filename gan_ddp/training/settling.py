@@ -2,10 +2,7 @@
 
 import os
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from gan_ddp import console
@@ -17,7 +14,7 @@ from gan_ddp.config.stored import flatten, to_plain
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, listing
 from gan_ddp.models.registry import IMPLIED
-from gan_ddp.runs.checkpoint_file import read_checkpoint, read_newest
+from gan_ddp.runs.checkpoint_file import read_header
 from gan_ddp.runs.folder import folder_of
 from gan_ddp.runs.resuming import without_launch_keys
 from gan_ddp.stored.description import Description, require_trust
@@ -33,7 +30,7 @@ def settle(config: Config, world: Group, own_nets: Collection[str] = ()) -> Conf
     """All ranks call this. Only the leader looks at files, and nothing is written."""
     world.together(lambda: _check_file_names(config))
     request = replace(Request.of(config), has_own_nets=bool(set(own_nets) & set(ROLES)))
-    stored = world.on_leader(lambda: _stored_config(folder_of(config)))
+    stored = world.on_leader(lambda: (read_header(folder_of(config)) or {}).get("config"))
     if stored is None:
         precedent = world.on_leader(lambda: _of_model(config, request, "generator" in own_nets))
         return world.together(lambda: request.resolve(precedent))
@@ -71,13 +68,6 @@ def _resumed(stored: dict[str, Any], config: Config, request: Request) -> Config
     if config.run.recorded_recipe == resumed.run.recorded_recipe:
         _say_what_is_kept(flatten(to_plain(config)), flatten(to_plain(resumed)))
     return resumed
-
-
-def _stored_config(folder: Path) -> dict[str, Any] | None:
-    with suppress(OSError, UserError):  # Opening the folder reports all that is wrong with it.
-        if newest := read_newest(folder, partial(read_checkpoint, device="meta")).state:
-            return newest["config"]
-    return None
 
 
 def _is_of_another_recipe(stored: dict[str, Any], named: str | None, config: Config) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import ROLES, Config
 from gan_ddp.data import TrainingSet
@@ -16,6 +17,7 @@ from gan_ddp.errors import UserError, suggest
 from gan_ddp.models.registry import check_model, with_implied_arguments
 from gan_ddp.objectives.objective import Objective
 from gan_ddp.objectives.task import Task
+from gan_ddp.runs.checkpoint_file import read_header
 from gan_ddp.runs.folder import RunFolder, folder_of
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.optimizers import OptimizerFactory, optimizer_factory
@@ -119,7 +121,7 @@ def build_objective(config: Config, task: Task | None, precision: Precision) -> 
 def open_data(setup: Setup) -> tuple[Setup, TrainingSet]:
     """The configuration comes back with all that it left to the data, the task and the nets."""
     config, task = setup.config, setup.objective.task
-    data = task.open_data(config.data, setup.world, setup.supplied.data)
+    data = _with_the_runs_split(setup, task.open_data(config.data, setup.world, setup.supplied.data))
     implied = task.adapt(data, setup.shard.batch_size)
     setup.precision.place(setup.objective)
 
@@ -138,6 +140,19 @@ def open_data(setup: Setup) -> tuple[Setup, TrainingSet]:
     }
     sections = {name: getattr(config, name).model_copy(update=values) for name, values in filled_in.items()}
     return replace(setup, config=config.model_copy(update=sections)), data
+
+
+def _with_the_runs_split(setup: Setup, data: TrainingSet) -> TrainingSet:
+    """A run that began with nothing held out has trained on all of it, and goes on so."""
+    config, world = setup.config, setup.world
+    began = data.held_out and world.on_leader(lambda: (read_header(folder_of(config)) or {}).get("data"))
+    if not began or began["fingerprint"] == data.fingerprint:
+        return data
+    with console.silenced():
+        undivided = setup.objective.task.open_data(
+            config.data.model_copy(update={"held_out": 0}), world, setup.supplied.data
+        )
+    return undivided if undivided.fingerprint == began["fingerprint"] else data
 
 
 def _settled_by_all(task: Task, world: Group) -> dict[str, Any]:

@@ -117,8 +117,8 @@ class Trainer:
         """One micro-batch of real samples, with what G is given for them."""
         if phase.same_batch and previous is not None:  # It takes over the last phase's batch, and any fakes in it.
             return replace(previous, draws=draws)
-        labels, ranks = samples.labels if self.feed.conditional else None, self.strategy.workers or Group()
-        batch = Batch(samples.items, labels=labels, condition=samples.inputs, draws=draws, burn_in=burn_in, group=ranks)
+        ranks = self.strategy.workers or Group()
+        batch = Batch.of(samples, self.feed.conditional, draws=draws, burn_in=burn_in, group=ranks)
         batch = self.objective.task.prepare(self.nets["generator"], batch)  # It draws the latents.
         # Keeping G's graph for several micro-batches would undo what accumulation saves; G then runs again.
         if phase.shares_fakes and (phase.net == "generator" or len(self.feed.shard.micro_rows) == 1):

@@ -11,8 +11,8 @@ from torch import Tensor
 from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.data import TrainingSet
+from gan_ddp.data.pixels import are_pictures
 from gan_ddp.evaluation.sampling import spread_indices
-from gan_ddp.runs.pictures import are_pictures
 
 _BOUNDS = {
     **dict.fromkeys(("Sigmoid", "Hardsigmoid", "Softmax"), (0, 1)),
@@ -63,7 +63,7 @@ def _about_samples(ending: Ending | None, data: TrainingSet, is_zoo: bool) -> It
             return
         low, high = items.min().item(), items.max().item()
         is_unsigned, is_wide = low >= 0 and high > 0.5, max(-low, high) > 1 + _SLACK
-        if are_pictures(items) and (is_unsigned or is_wide) and not data.value_ranges:
+        if are_pictures(items) and (is_unsigned or is_wide) and not data.target.value_ranges:
             ends = (
                 [0, 1 if high <= 1 + _SLACK else 255] if is_unsigned and high <= 255 else [f"{low:.3g}", f"{high:.3g}"]
             )

@@ -9,11 +9,11 @@ from pathlib import Path
 from gan_ddp import UserError
 from gan_ddp.config.schema import DataConfig
 from gan_ddp.data import Batches, open_data
-from gan_ddp.data.cache import prepared
+from gan_ddp.data.store import store
 from gan_ddp.distributed.world import join_world
 
 TIMEOUT = 3
-root, builds, write = Path(sys.argv[1]), [], prepared.write
+root, builds, write = Path(sys.argv[1]), [], store.write
 
 
 def counted_write(*args, **options):
@@ -29,10 +29,10 @@ def attempt(folder, group, **options):
         return str(error)
 
 
-prepared.write = counted_write
+store.write = counted_write
 with join_world("cpu", TIMEOUT) as world:
     data = attempt("photos", world)
-    images, _ = Batches(data, 0, 4, slice(2 * world.rank, 2 * world.rank + 2), False, "cpu").at(0)
+    images = Batches(data, 0, 4, slice(2 * world.rank, 2 * world.rank + 2), False, "cpu").at(0)["target"]
     seen = {"builds": len(builds), "greys": ((images[:, 0, 0, 0] + 1) * 127.5).round().tolist()}
     seen["ruined"] = attempt("ruined", world)
 

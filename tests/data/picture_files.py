@@ -7,6 +7,9 @@ from pathlib import Path
 
 from PIL import Image
 
+from gan_ddp.config.schema import sides
+from gan_ddp.data import fields, to_uint8
+
 
 def encoded(colour, size=(12, 12), format="PNG", mode="RGB", **options):
     buffer = io.BytesIO()
@@ -45,3 +48,13 @@ def greys(data):
 def named(data):
     """Each image's grey, with the name of its class."""
     return {int(image[0, 0, 0]): data.class_names[label] for image, label in data}
+
+
+def sides_of(samples):
+    return samples["target"], samples["input"]
+
+
+def read_image(path, resolution, channels, fit="crop", value_range=None):
+    """As bytes, the way that a model which was trained so reads it."""
+    field = fields.Image((channels, *sides(resolution)), value_range or {}, fit)
+    return to_uint8(field.read(Path(path)))

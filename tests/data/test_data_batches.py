@@ -30,7 +30,8 @@ def noise(tmp_path_factory):
 
 def read(data, positions, batch_size, rows=ALL, seed=0, flip=False, device="cpu", **options):
     with closing(Batches(data, seed, batch_size, rows, flip, device, **options)) as batches:
-        return [torch.cat(part) for part in zip(*map(batches.at, positions), strict=True)]
+        samples = list(map(batches.at, positions))
+    return [torch.cat([each[name] for each in samples]) for name in ("target", "label")]
 
 
 def global_rng_states():
@@ -82,7 +83,7 @@ def test_images_are_the_data_mirrored_half_the_time_if_asked(noise, flip):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_batches_arrive_converted(noise, device, dtype):
     with closing(Batches(noise, 0, 8, slice(4, 8), True, device, dtype)) as batches:
-        images, labels = batches.at(0)
+        images, labels = map(batches.at(0).get, ("target", "label"))
     assert (images.shape, images.dtype, images.device.type) == ((4, 3, 6, 6), dtype, device)
     assert images.is_contiguous(memory_format=torch.channels_last)
     assert (labels.dtype, labels.device.type) == (torch.int64, device)

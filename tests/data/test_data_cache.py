@@ -11,7 +11,7 @@ from picture_files import encoded, greys, named, write_files
 from gan_ddp import UserError, load_dataset
 from gan_ddp.cli import prepare
 from gan_ddp.data import cache_root
-from gan_ddp.data.cache import prepared, scanning
+from gan_ddp.data.store import scanning, store
 
 FILES = {"cat/a.bmp": encoded(10, format="BMP"), "cat/b.png": 20, "dog/c.png": 30}
 
@@ -63,7 +63,7 @@ def test_changed_files_are_noticed_and_old_entries_dropped(photos, cache):
     assert greys(load_dataset(photos, 4)) == [11, 20, 30]
     (photos / "cat/b.png").unlink()
     assert greys(load_dataset(write_files(photos, {"dog/d.png": 40}), 4)) == [11, 30, 40]
-    assert len(list(cache.rglob(prepared.MANIFEST))) == 1
+    assert len(list(cache.rglob(store.MANIFEST))) == 1
     assert greys(first) == [10, 20, 30]
 
 
@@ -90,7 +90,7 @@ def test_an_interrupted_build_leaves_nothing_to_find(photos, cache, monkeypatch)
     assert greys(load_dataset(photos, 4)) == [10, 20, 30]
 
 
-@pytest.mark.parametrize("name", prepared.FILES)
+@pytest.mark.parametrize("name", store.FILES)
 def test_a_damaged_entry_is_rebuilt(photos, cache, name):
     load_dataset(photos, 4)
     os.truncate(next(cache.rglob(name)), 20)
@@ -99,7 +99,7 @@ def test_a_damaged_entry_is_rebuilt(photos, cache, name):
 
 def test_another_version_does_not_reuse_entries(photos, decoded, monkeypatch):
     load_dataset(photos, 4)
-    monkeypatch.setattr(prepared, "VERSION", prepared.VERSION + 1)
+    monkeypatch.setattr(store, "VERSION", store.VERSION + 1)
     load_dataset(photos, 4)
     assert len(decoded) == 6
 

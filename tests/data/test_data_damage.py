@@ -11,9 +11,9 @@ import torch
 from picture_files import greys, write_files
 
 from gan_ddp import UserError, load_dataset
-from gan_ddp.data.cache import pixel_file
 from gan_ddp.data.loading import data_config
 from gan_ddp.data.preparing import prepare
+from gan_ddp.data.store import pixel_file
 
 GREYS = list(range(10, 130, 10))
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0" / "prepared"
@@ -91,21 +91,13 @@ def test_released_prepared_data_has_no_checksums_but_its_zeros_are_seen(tmp_path
     data = load_dataset(ready, 16)
     assert not capsys.readouterr().err
     zero(ready / "pixels.u8", 6 * 256)
-    with pytest.raises(UserError, match="overwritten"):
-        data[0]
+    with pytest.raises(UserError, match="damaged"):
+        data[6]
     load_dataset(ready, 16)
-    assert "6 of 12 images that were looked at are all black" in capsys.readouterr().err
+    assert "6 of 12 images are all black" in capsys.readouterr().err
     zero(ready / "pixels.u8")
     with pytest.raises(UserError, match="only zeros"):
         load_dataset(ready, 16)
-
-
-def test_a_released_cache_is_used_until_something_writes_to_it(photos):
-    load_dataset(photos, 8)
-    cached(photos, "checks.npz").unlink()
-    assert greys(load_dataset(photos, 8)) == GREYS and not list(photos.parent.rglob("checks.npz"))
-    zero(cached(photos), 1000, 1001)
-    assert greys(load_dataset(photos, 8)) == GREYS and cached(photos, "checks.npz")
 
 
 @pytest.mark.parametrize("kind", ["images", "pairs"])

@@ -5,11 +5,12 @@ import numpy as np
 import pillow_heif
 import pytest
 import torch
-from picture_files import encoded, png, write_files
+from picture_files import encoded, png, read_image, write_files
 from PIL import Image, ImageCms
 
 from gan_ddp import UserError, load_dataset
-from gan_ddp.data import decoding, read_image, to_float, to_uint8
+from gan_ddp.data import to_float, to_uint8
+from gan_ddp.data.images import decoding
 
 pillow_heif.register_heif_opener()
 ORANGE = (240, 130, 20)

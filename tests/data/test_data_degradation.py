@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gan_ddp.data.pairs.degradation import degrade, shrink
+from gan_ddp.data.images.degradation import degrade, shrink
 
 
 def matlab_weights(length, scale):

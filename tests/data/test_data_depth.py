@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from picture_files import write_files
+from picture_files import read_image, write_files
 from PIL import Image
 
 from gan_ddp import UserError, load_dataset
 from gan_ddp.cli import prepare
-from gan_ddp.data import open_data, open_pairs, read_image
+from gan_ddp.data import open_data, open_pairs
 from gan_ddp.data.loading import data_config
 from gan_ddp.distributed.group import Group
 

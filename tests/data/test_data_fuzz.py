@@ -10,14 +10,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import tifffile
-from picture_files import encoded, write_files
+from picture_files import encoded, read_image, write_files
 
 from gan_ddp import UserError
-from gan_ddp.data import read_image
-from gan_ddp.data.formats.arrays import open_npz
-from gan_ddp.data.formats.containers import Folder
-from gan_ddp.data.formats.idx import open_idx
-from gan_ddp.data.formats.image_files import ImageFiles
+from gan_ddp.data.sources.arrays import open_npz
+from gan_ddp.data.sources.containers import Folder
+from gan_ddp.data.sources.files import Files
+from gan_ddp.data.sources.idx import open_idx
 
 PIECES = [b'"', b",", b";", b"\n", b"\r", b"\0", b"\xff\xff\xff\xff", b"\0\0\0\0", b"[", b"{", b"]", b"}", b":", b"\\"]
 PIECES += [
@@ -76,7 +75,7 @@ def test_label_tables(tmp_path, name):
 
     def attempt(draws):
         (tmp_path / name).write_bytes(mutated(TABLES[name].encode(draws.choice(["utf-8"] * 3 + ["utf-16"])), draws))
-        read_whole(ImageFiles(folder))
+        read_whole(Files(folder))
 
     fuzz(attempt, 400)
 

@@ -20,8 +20,8 @@ from picture_files import encoded, png, write_files
 
 from gan_ddp import UserError, load_dataset
 from gan_ddp.data import limits
-from gan_ddp.data.cache import scanning
-from gan_ddp.data.formats import parquet_files
+from gan_ddp.data.sources import parquet_files
+from gan_ddp.data.store import scanning
 
 GB = 10**9
 pytestmark = pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -11,14 +11,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from launching import Job
-from picture_files import write_files
+from picture_files import sides_of, write_files
 from PIL import Image
 
 from gan_ddp import UserError, load_dataset
 from gan_ddp.data import Batches, open_crops, open_data, open_pairs, open_unpaired
-from gan_ddp.data.cache import frames
+from gan_ddp.data.images.degradation import shrink
 from gan_ddp.data.loading import data_config
-from gan_ddp.data.pairs.degradation import shrink
+from gan_ddp.data.store import store
 from gan_ddp.distributed.group import Group
 from gan_ddp.distributed.world import join_world
 
@@ -89,15 +89,15 @@ def test_a_pair_gets_one_crop_and_one_flip(layout, two_folders, tmp_path):
     assert len(held) == 1 and sorted(train + held) == list(range(20))
     assert "19 pairs" in data.summary and "held out (a fixed share)" in data.summary
 
-    items, _, inputs = data.samples([0] * 200, range(200))
+    items, inputs = sides_of(data.samples([0] * 200, range(200)))
     assert torch.equal(inputs, 255 - items)
     assert len({tuple(item[:2, 0, 0].tolist()) for item in items}) == 25
     assert everything(data.held_out, seed=5).items[0, :2, 0, 0].tolist() == [2, 2]
-    items, _, inputs = Batches(data, 0, 16, slice(None), True, "cpu").samples_at(0)
+    items, inputs = sides_of(Batches(data, 0, 16, slice(None), True, "cpu").at(0))
     torch.testing.assert_close(inputs, -items)
     assert 0 < (items[:, 1, 0, 0] > items[:, 1, 0, 1]).sum() < 16
     assert len(items[:, 0, 0, 0].unique()) > 1
-    assert [tuple(field.shape) for field in data.samples([], [])] == [(0, 3, 8, 8), (0,), (0, 3, 8, 8)]
+    assert [tuple(field.shape) for field in data.samples([], []).values()] == [(0, 3, 8, 8), (0, 3, 8, 8), (0,)]
 
 
 def test_channels_follow_the_files_unless_they_are_set(tmp_path):
@@ -145,7 +145,7 @@ def test_files_that_do_not_pair_are_named(files, message, two_folders, tmp_path)
 
 def test_a_bad_file_is_skipped_with_its_partner(two_folders, tmp_path, capsys):
     write_files(tmp_path, {"A/sub/3.BMP": b"", "B/sub/7.png": b"text"})
-    items, _, inputs = everything(opened(open_pairs, held_out=0, **two_folders))
+    items, inputs = sides_of(everything(opened(open_pairs, held_out=0, **two_folders)))
     assert set(numbers(items)) == set(range(20)) - {3, 7} and torch.equal(inputs, 255 - items)
     said = capsys.readouterr().err
     assert all(name in said for name in ("A/sub/3.BMP: the file is empty", "B/sub/3.png", "B/sub/7.png", "A/sub/7.BMP"))
@@ -233,7 +233,7 @@ def test_the_fingerprint_covers_both_sides_and_survives_copying(two_folders, tmp
 
 def test_the_cache_is_reused_repaired_and_not_pickled(tmp_path, monkeypatch):
     builds, write = [], frames._write
-    monkeypatch.setattr(frames, "_write", lambda *args, **options: builds.append(write(*args, **options)))
+    monkeypatch.setattr(store, "write", lambda *args, **options: builds.append(write(*args, **options)))
     keys = {"source": folder(tmp_path / "photos", range(3), (200,)), "cache_dir": tmp_path / "cache"}
     expected = everything(opened(open_crops, **keys), seed=0).items
     pickled = pickle.dumps(opened(open_crops, **keys))
@@ -274,13 +274,13 @@ def test_a_users_targets_go_with_a_folder_of_unpaired_inputs(tmp_path):
 def test_crops_come_from_all_over_the_full_size_image(kind, tmp_path):
     keys = {"source": folder(tmp_path, [1], (40, 250)), "cache": kind == "cached"}
     data = opened(open_crops, **({"dataset": [picture(1, 40, 250)]} if kind == "own" else keys), task={"scale": 2})
-    items, _, inputs = data.samples([0] * 150, range(150))
+    items, inputs = sides_of(data.samples([0] * 150, range(150)))
     for item, small in zip(items.permute(0, 2, 3, 1).numpy(), inputs.permute(0, 2, 3, 1).numpy(), strict=True):
         top, left = item[0, 0, :2]
         assert np.array_equal(item, picture(1, 40, 250)[top : top + 8, left : left + 8])
         assert np.array_equal(small, shrink(item, 2))
     assert items[:, 1].min() < 10 and items[:, 1].max() > 240 and items[:, 0].max() == 39
-    assert data.samples([0]).items[0, :2, 0, 0].tolist() == [16, 121]
+    assert data.samples([0])["target"][0, :2, 0, 0].tolist() == [16, 121]
 
 
 def test_small_images_are_enlarged_only_where_that_teaches_no_blur(tmp_path, capsys):
@@ -299,7 +299,7 @@ def test_own_low_resolution_partners_are_cropped_and_turned_to_match(tmp_path_fa
     large = folder(root / "HR", [1, 2], (height, width), change=lambda p: np.dstack([p[..., :2] // scale, p[..., 2]]))
     small = folder(root / "LR", [1, 2], (height // scale, width // scale), f"{{}}x{scale}.png" if suffix else "{}.png")
     data = opened(open_crops, large, inputs=small, resolution=12, held_out=0, task={"scale": scale, "turns": True})
-    items, _, inputs = data.samples([0, 1] * 20, range(40))
+    items, inputs = sides_of(data.samples([0, 1] * 20, range(40)))
     assert torch.equal(items, inputs.repeat_interleave(scale, 2).repeat_interleave(scale, 3))
     assert len({tuple((item[:2, 0, -1].int() - item[:2, 0, 0]).tolist()) for item in items}) == 4
 
@@ -314,15 +314,17 @@ class NoisyPairs:
 
 
 def test_a_users_floats_keep_their_values():
-    items, _, inputs = everything(opened(open_pairs, dataset=NoisyPairs()), seed=0)
+    items, inputs = sides_of(everything(opened(open_pairs, dataset=NoisyPairs()), seed=0))
     assert items.shape == (5, 5, 12, 12) and torch.equal(inputs, -items[:, :2])
-    items, _, inputs = everything(opened(open_crops, dataset=[torch.full((2, 12, 12), 0.3)] * 3, task={"scale": 2}))
+    items, inputs = sides_of(
+        everything(opened(open_crops, dataset=[torch.full((2, 12, 12), 0.3)] * 3, task={"scale": 2}))
+    )
     torch.testing.assert_close((items, inputs), (torch.full((2, 2, 8, 8), 0.3), torch.full((2, 2, 4, 4), 0.3)))
 
 
 def test_an_image_is_not_mirrored_without_its_partner_of_floats():
     pairs = [(torch.from_numpy(picture(0, 8)).permute(2, 0, 1) / 127.5 - 1, picture(0, 8))] * 17
-    items, _, inputs = Batches(opened(open_pairs, dataset=pairs), 0, 16, slice(None), True, "cpu").samples_at(0)
+    items, inputs = sides_of(Batches(opened(open_pairs, dataset=pairs), 0, 16, slice(None), True, "cpu").at(0))
     torch.testing.assert_close(items, inputs)
 
 
@@ -346,7 +348,7 @@ def read_all_kinds(root, group, start=0):
     rows, seen = slice(group.rank * 4 // group.size, (group.rank + 1) * 4 // group.size), []
     for data in kinds:
         batches = Batches(data, 3, 4, rows, True, "cpu")
-        seen.append([batches.samples_at(position)[::2] for position in range(start, 24, 4)])
+        seen.append([sides_of(batches.at(position)) for position in range(start, 24, 4)])
         batches.close()
     return seen
 

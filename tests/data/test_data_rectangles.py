@@ -7,12 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from picture_files import sides_of
 from test_data_pairs import everything, folder, opened, picture
 
 from gan_ddp import UserError, load_config, load_dataset
 from gan_ddp.cli.main import main
 from gan_ddp.data import open_crops, open_data, open_pairs, open_unpaired
-from gan_ddp.data.decoding import ImageFormat, decode
+from gan_ddp.data.images.decoding import ImageFormat, decode
 
 some_side = st.integers(1, 40)
 
@@ -51,7 +52,7 @@ def test_each_shape_has_its_own_cache_entry_and_fingerprint(tmp_path):
     assert (wide.item_shape, tall.item_shape) == ((3, 12, 20), (3, 20, 12))
     assert np.array_equal(pixels(wide[1][0]), picture(1, 12, 20))
     assert len({wide.fingerprint, tall.fingerprint, square.fingerprint}) == 3
-    assert load_dataset(source, 12).folder == square.folder
+    assert load_dataset(source, 12).store.folder == square.store.folder
     uncached = load_dataset(source, (20, 12), cache=False)
     assert uncached.fingerprint == tall.fingerprint
     assert torch.equal(uncached[2][0], tall[2][0])
@@ -63,7 +64,7 @@ def test_prepared_rectangles_open_as_they_are_by_the_printed_command(tmp_path, c
     report = capsys.readouterr().out
     assert "3 images of 12x20" in report
     config = load_config(None, shlex.split(report.partition("gan-ddp train")[2])).data
-    assert load_dataset(config.source, config.resolution).folder == out
+    assert load_dataset(config.source, config.resolution).store.folder == out
     assert np.array_equal(pixels(load_dataset(out, 12)[0][0]), picture(0, 12, 20)[:, 4:16])
     assert main(["prepare", str(source), "--resolution", "20x12"]) == 2
     assert "[height,width]" in capsys.readouterr().err
@@ -74,7 +75,7 @@ def test_jitter_crops_a_rectangle_anywhere_in_a_larger_one(tmp_path, opener):
     source, keys = folder(tmp_path, range(2), (6, 12)), {"resolution": [4, 8], "jitter": 1.5, "held_out": 0.0}
     data, again = (opened(opener, source, inputs=source, **keys) for _ in range(2))
     assert data.fingerprint == again.fingerprint
-    items, _, inputs = data.samples([0] * 200, range(200))
+    items, inputs = sides_of(data.samples([0] * 200, range(200)))
     assert items.shape == inputs.shape == (200, 3, 4, 8)
     assert {tuple(item[:2, 0, 0].tolist()) for item in items} == {(y, x) for y in range(3) for x in range(5)}
     assert torch.equal(items, inputs) == (opener is open_pairs)
@@ -83,7 +84,7 @@ def test_jitter_crops_a_rectangle_anywhere_in_a_larger_one(tmp_path, opener):
 def test_a_rectangular_patch_takes_half_turns_only(tmp_path):
     task = {"scale": 2, "turns": True}
     data = opened(open_crops, folder(tmp_path, [0], (4, 8)), task=task, resolution=[4, 8])
-    items, _, inputs = data.samples([0] * 20, range(20))
+    items, inputs = sides_of(data.samples([0] * 20, range(20)))
     assert inputs.shape == (20, 3, 2, 4)
     assert {pixels(item).tobytes() for item in items} == {np.rot90(picture(0, 4, 8), k).tobytes() for k in (0, 2)}
 

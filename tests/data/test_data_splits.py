@@ -13,7 +13,7 @@ import pytest
 from picture_files import encoded, greys, named, write_files
 
 from gan_ddp import UserError, load_dataset
-from gan_ddp.data.formats import shards
+from gan_ddp.data.sources import shards
 
 PETS = {110: "cat", 120: "dog"}
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from gan_ddp.config.schema import EvalConfig
 from gan_ddp.data import TrainingSet, to_float
+from gan_ddp.data.fields import Array, Image, Label
 from gan_ddp.distributed.world import join_world
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator
@@ -19,14 +20,15 @@ class Items(TrainingSet):
     def __init__(self, items, labels=None, class_names=(), fingerprint="items"):
         self.items = items
         self.labels = torch.zeros(len(items), dtype=torch.int64) if labels is None else labels
-        self.class_names, self.fingerprint = list(class_names), fingerprint
-        self.item_shape, self.is_images = tuple(items.shape[1:]), items.dtype == torch.uint8
+        kind = Image if items.dtype == torch.uint8 else Array
+        self.fields = {"target": kind(tuple(items.shape[1:])), "label": Label(names=tuple(class_names))}
+        self.fingerprint = fingerprint
 
     def __len__(self):
         return len(self.items)
 
-    def fetch(self, indices, seeds=None):
-        return self.items[indices], self.labels[indices]
+    def samples(self, indices, seeds=None):
+        return {"target": self.items[indices], "label": self.labels[indices]}
 
 
 def random_images(count, seed=0, shape=(3, 8, 8)):

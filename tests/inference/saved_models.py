@@ -11,6 +11,8 @@ from gan_ddp.cli.main import main
 from gan_ddp.config.schema import Config
 from gan_ddp.models import get_model
 from gan_ddp.runs.checkpoint_file import write_checkpoint
+from gan_ddp.stored.description import Description
+from gan_ddp.stored.loading import Model
 
 PETS = ["cat", "dog", "fox"]
 
@@ -100,3 +102,13 @@ def point_nets(branching: bool = False):
 
 def point_data():
     return list(torch.randn(100, 2))
+
+
+def as_model(generator):
+    """Any net from images to images, as a loaded model."""
+    made, given = ((getattr(generator, name, 3), 16, 16) for name in ("output_channels", "input_channels"))
+    shapes = {"resolution": 16, "channels": made[0], "item_shape": made, "input_shape": given, "is_images": True}
+    description = Description(
+        name="esrgan", args={}, class_names=[], fit="crop", step=0, task={"name": "upscale"}, **shapes
+    )
+    return Model(generator.eval(), description, torch.device("cpu"))

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
+from saved_models import as_model
 from torch import nn
 
 from gan_ddp.data import to_float, to_uint8
@@ -25,7 +26,7 @@ def read(path):
 
 def applied(generator, pixels, folder, **options):
     Image.fromarray(pixels).save(folder / "a.png")
-    assert apply_model(generator, folder / "a.png", folder / "out", CPU, **options) == (1, [])
+    assert apply_model(as_model(generator), folder / "a.png", folder / "out", **options) == (1, [])
     return read(folder / "out/a.png")
 
 
@@ -43,7 +44,7 @@ def test_a_folder_is_mirrored_with_orientation_alpha_and_depth_and_bad_files_are
     Image.new("CMYK", (4, 4), (255, 0, 0, 0)).save(source / "print.tif")
     (source / "broken.png").write_text("text")
     (source / "notes.txt").write_text("text")
-    written, skipped = apply_model(nn.Identity(), source.parent, out := tmp_path / "out", CPU)
+    written, skipped = apply_model(as_model(nn.Identity()), source.parent, out := tmp_path / "out")
     assert written == 4 and len(skipped) == 1 and "broken.png" in skipped[0]
     assert "broken.png" in capsys.readouterr().err
     assert np.array_equal(read(out / "below/turned.png"), ImageOps.exif_transpose(Image.open(source / "turned.jpg")))
@@ -56,7 +57,7 @@ def test_deep_inputs_share_one_scale_which_may_be_that_of_training(tmp_path, cap
     for name, top in {"dark": 1023, "light": 4095}.items():
         Image.fromarray(np.linspace(0, top, 16).reshape(4, 4).astype(np.uint16)).save(source / f"{name}.tif")
     for trained, expected in [({}, [64, 255]), ({"uint16": (0, 16383)}, [16, 64])]:
-        apply_model(nn.Identity(), source, out := tmp_path / str(expected), CPU, value_range=trained)
+        apply_model(as_model(nn.Identity()), source, out := tmp_path / str(expected), value_range=trained)
         assert [read(out / f"{name}.png").max() for name in ("dark", "light")] == expected
     assert capsys.readouterr().err.count("4095 is white") == 1
 
@@ -72,9 +73,9 @@ def test_inputs_with_one_stem_both_get_a_result_and_no_input_is_overwritten(tmp_
         Image.new("L", (4, 4), level).save(tmp_path / name)
     before = (tmp_path / "a.png").read_bytes()
     with pytest.raises(UserError, match="would overwrite"):
-        apply_model(nn.Upsample(scale_factor=2), tmp_path / "a.png", tmp_path, CPU)
+        apply_model(as_model(nn.Upsample(scale_factor=2)), tmp_path / "a.png", tmp_path)
     assert (tmp_path / "a.png").read_bytes() == before
-    assert apply_model(nn.Identity(), tmp_path, tmp_path / "out", CPU) == (3, [])
+    assert apply_model(as_model(nn.Identity()), tmp_path, tmp_path / "out") == (3, [])
     assert sorted(read(path).max() for path in (tmp_path / "out").iterdir()) == [10, 20, 30]
     assert "a.png.png" in capsys.readouterr().err
 
@@ -133,11 +134,11 @@ def test_reverse_runs_the_other_direction_with_its_channels(tmp_path):
         (nn.Identity(), "empty", {}, "no images"),
         (nn.Identity(), "a.png", {"reverse": True}, "one direction"),
         (nn.Identity(), "a.png", {"tile": 0}, "at least 16"),
-        (nn.Conv2d(1, 3, 1), "a.png", {}, "input_channels"),
+        (nn.Conv2d(1, 3, 1), "a.png", {}, "does not map images of 3 channels"),
     ],
 )
 def test_mistakes_are_named(generator, name, options, message, tmp_path):
     (tmp_path / "empty").mkdir()
     Image.new("L", (4, 4)).save(tmp_path / "a.png")
     with pytest.raises(UserError, match=message):
-        apply_model(generator, tmp_path / name, tmp_path / "out", CPU, **options)
+        apply_model(as_model(generator), tmp_path / name, tmp_path / "out", **options)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from saved_models import PETS, command, save_run
+from saved_models import PETS, as_model, command, save_run
 from torch import nn
 
 import gan_ddp
@@ -87,7 +87,7 @@ def test_apply_keeps_a_users_file_and_repeats_with_its_results_inside_the_inputs
     Image.new("RGB", (4, 4), "red").save("photos/below/a.png")
     shutil.copytree("photos/below", "photos/out/below")
     for _ in range(2):
-        assert apply_model(nn.Upsample(scale_factor=2), Path("photos"), Path("photos/out"), torch.device("cpu")) == (
+        assert apply_model(as_model(nn.Upsample(scale_factor=2)), Path("photos"), Path("photos/out")) == (
             1,
             [],
         )

@@ -12,7 +12,6 @@ from plain_image_nets import PLAIN
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
-from gan_ddp.config.registry import check_arguments
 from gan_ddp.errors import UserError
 from gan_ddp.inference.free_sizes import export_with_free_sizes
 from gan_ddp.models import esrgan, get_model, pix2pix
@@ -73,7 +72,7 @@ def count(net):
 )
 def test_parameter_counts_are_the_published_ones(name, resolution, args, expected):
     with torch.device("meta"):
-        assert tuple(map(count, BUILDERS[name](resolution, 3, 0, **args))) == expected
+        assert tuple(map(count, get_model(name, resolution, 3, 0, **args))) == expected
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -177,7 +176,10 @@ def test_a_single_small_or_oblong_image_trains(case, sides):
 @pytest.mark.parametrize(
     ("name", "resolution", "classes", "args", "message"),
     [
-        *((name, 64, 2, {}, "data.conditional=false") for name in BUILDERS),
+        *(
+            (name, 64, 2, {}, "data.conditional=false")
+            for name in ("pix2pix", "cyclegan", "esrgan", "autoencoder_kl", "vqgan")
+        ),
         ("vqgan", 100, 0, {}, "Use 96 or 112"),
         ("esrgan", [64, 50], 0, {}, r"Use \[64,48\] or \[64,52\]"),
         ("esrgan", 36, 0, {"discriminator": "unet"}, "Use 32 or 40"),
@@ -188,8 +190,7 @@ def test_a_single_small_or_oblong_image_trains(case, sides):
 )
 def test_what_cannot_be_built_is_refused(name, resolution, classes, args, message):
     with pytest.raises(UserError, match=message):
-        args = check_arguments(BUILDERS[name], args, "model.args", ["resolution", "channels", "num_classes"])
-        BUILDERS[name](resolution, 3, classes, **args)
+        get_model(name, resolution, 3, classes, **args)
 
 
 def test_cyclegan_has_two_directions_and_no_gradient_for_cancelled_biases():

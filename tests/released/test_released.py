@@ -58,7 +58,7 @@ def test_the_same_command_resumes_with_the_recipe_and_nets_of_its_time(release, 
     (run / "checkpoints").mkdir(parents=True)
     shutil.copy(release / "recipes" / f"{recipe}.pt", run / "checkpoints" / "step-00000002.pt")
     stored = read_model(run)
-    stored.description.build(False)[1].load_state_dict(stored.discriminator)
+    stored.description.build(False, "discriminator").load_state_dict(stored.discriminator)
     for steps in (3, 4) if recipe == "quickstart" else (4,):  # A second launch finds a checkpoint of today's.
         output = start(run, f"train.steps={steps}", base=command).expect(0)
         assert set(re.findall(r"changed ([\w.]+)", output)) <= {"train.steps", "run.dir"}

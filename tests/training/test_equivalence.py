@@ -37,7 +37,7 @@ def reference_loop(name, d_steps, reuse_fakes, fresh_reals=False):
     batches = Batches(gan_ddp.load_dataset("toys:Stripes", 8), 0, 12, slice(None), False, "cpu", torch.float64)
     for step in range(1, 7):
         for turn in range(d_steps):
-            reals, _ = batches.at(((step - 1) * (d_steps + fresh_reals) + turn) * 12)
+            reals = batches.at(((step - 1) * (d_steps + fresh_reals) + turn) * 12)["target"]
             z = Draws((0, step, f"d{turn + 1}"), 12).normal(6).double()
             d_optimizer.zero_grad()
             ones = torch.ones(12).double()
@@ -49,7 +49,7 @@ def reference_loop(name, d_steps, reuse_fakes, fresh_reals=False):
             d_optimizer.step()
         z = z if reuse_fakes else Draws((0, step, "g"), 12).normal(6).double()
         g_optimizer.zero_grad()
-        baseline = D(batches.at((step * (d_steps + 1) - 1) * 12)[0]).detach() if fresh_reals else 0
+        baseline = D(batches.at((step * (d_steps + 1) - 1) * 12)["target"]).detach() if fresh_reals else 0
         F.binary_cross_entropy((D(G(z)) - baseline).sigmoid(), ones).backward()
         g_optimizer.step()
         for mean, weight in zip(average.parameters(), G.parameters(), strict=True):
@@ -95,7 +95,7 @@ def test_with_g_first_d_follows_on_the_same_reals(tmp_path, reuse_fakes):
     g_optimizer, d_optimizer = (torch.optim.SGD(net.parameters(), lr=0.01) for net in (G, D))
     batches = Batches(gan_ddp.load_dataset("toys:Stripes", 8), 0, 12, slice(None), False, "cpu", torch.float64)
     for step in range(1, 7):
-        reals, fakes = batches.at((step - 1) * 12)[0], G(Draws((0, step, "g"), 12).normal(6).double())
+        reals, fakes = batches.at((step - 1) * 12)["target"], G(Draws((0, step, "g"), 12).normal(6).double())
         g_optimizer.zero_grad()
         F.softplus(D(reals) - D(fakes)).mean().backward()
         g_optimizer.step()
@@ -162,7 +162,9 @@ def test_a_lazy_penalty_is_multiplied_by_its_interval(tmp_path):
     *early, lazy = metrics(tmp_path / "lazy")
     train(tmp_path / "none", *still, base=EXACT)
     _, D = (net.double() for net in toys.build(8, 1, 0))
-    reals, _ = Batches(gan_ddp.load_dataset("toys:Stripes", 8), 0, 12, slice(None), False, "cpu", torch.float64).at(24)
+    reals = Batches(gan_ddp.load_dataset("toys:Stripes", 8), 0, 12, slice(None), False, "cpu", torch.float64).at(24)[
+        "target"
+    ]
     (slope,) = torch.autograd.grad(D(reals.requires_grad_()).sum(), reals, create_graph=True)
     penalty = 1.5 / 2 * slope.square().sum() / 12
     gradients = torch.autograd.grad(3 * penalty, list(D.parameters()), allow_unused=True, materialize_grads=True)

@@ -217,7 +217,7 @@ def test_nets_of_two_models_train_together_and_loading_builds_only_g(tmp_path, c
     assert gan_ddp.load_generator(tmp_path / "g.safetensors")(torch.randn(1, 128)).shape == (1, 1, 16, 16)
     assert "building D" not in capsys.readouterr().out
 
-    with pytest.raises(UserError, match="lone_discriminator.*trust"):
+    with pytest.raises(UserError, match=r"lone_discriminator.*trust"):
         train(tmp_path / "tuned", *common, f"run.init_from={tmp_path / 'run'}")
     tuned = train(tmp_path / "tuned", *common, f"run.init_from={tmp_path / 'run'}", "run.trust_code=true")
     assert all(

@@ -6,13 +6,13 @@ import sys
 import torch
 from torch import Tensor, nn
 
-from gan_ddp.data import to_net_input
+from gan_ddp.data.fields import Array
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.evaluation.health import collapse_warning
 from gan_ddp.evaluation.memorisation import MOST_PHOTOS, NearestPhotos
 from gan_ddp.evaluation.sampling import Probe, spread_indices
 from gan_ddp.runs.journal import Journal
-from gan_ddp.runs.pictures import are_pictures, make_grid, side_by_side
+from gan_ddp.runs.pictures import make_grid, side_by_side
 from gan_ddp.training.callbacks.reporting import warn
 from gan_ddp.training.loop import Loop
 
@@ -46,8 +46,13 @@ class Previewer:
 
     def _show_reals(self, journal: Journal) -> None:
         items, _ = self._probe.data.fetch(spread_indices(len(self._probe.data), _GRID_SIDE**2).tolist())
-        if are_pictures(items):
-            journal.add_reals(make_grid(to_net_input(items, items.device, torch.float32)))
+        if (pictures := self._pictures(self._probe.data.target.to_net(items, torch.float32))) is not None:
+            journal.add_reals(make_grid(pictures))
+
+    def _pictures(self, panel: Tensor) -> Tensor | None:
+        """By the field that the panel has the shape of. A task may also show pictures of its own."""
+        fitting = (field for field in self._probe.data.fields.values() if field.shape == panel.shape[1:])
+        return next(fitting, Array(panel.shape[1:])).pictures(panel)
 
     def _inspect(self, journal: Journal, loop: Loop) -> None:
         probe, generator, step = self._probe, loop.trainer.ema.calibrated(), loop.step
@@ -75,7 +80,8 @@ class Previewer:
         pieces = []
         with private_randomness(0, probe.device):
             for batch in probe.batches(generator, count, self._batch_size, labels, (self._seed, "grid")):
-                if not (panels := [each for each in probe.task.preview(generator, batch) if are_pictures(each)]):
+                drawn = map(self._pictures, probe.task.preview(generator, batch))
+                if not (panels := [each for each in drawn if each is not None]):
                     return None
                 pieces.append(side_by_side(panels))
         return torch.cat(pieces), columns if len(panels) == 1 else 2 * len(panels)

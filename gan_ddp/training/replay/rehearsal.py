@@ -35,7 +35,7 @@ class Rehearsal:
         self._trainer, self._all_ours, self._device = trainer, all_ours, trainer.precision.device
         self.parts = parts_of(trainer)
         size = trainer.feed.shard.batch_size
-        self._traced_samples, self._checked_samples = (trainer.feed.batches.samples_at(at) for at in (0, size))
+        self._traced_samples, self._checked_samples = (trainer.feed.batches.at(at) for at in (0, size))
         self._workspace = Workspace(trainer, self._traced_samples)
         groups: list[list[Phase]] = []
         for phase in phases:

@@ -27,14 +27,13 @@ class Workspace:
 
     def __init__(self, trainer: Trainer, like: Samples) -> None:
         self.trainer, self.feed, self.weights = trainer, trainer.feed, trainer.strategy.weights
-        self.samples = Samples(*(None if each is None else each.clone() for each in like))  # type: ignore[arg-type]
-        self.burn_in = like.items.new_zeros((), dtype=torch.float64)
+        self.samples = {name: each.clone() for name, each in like.items()}
+        self.burn_in = like["target"].new_zeros((), dtype=torch.float64)
         self.gradients = {net: flat_like(list(weights.values())) for net, weights in self.weights.items()}
 
     def refill(self, samples: Samples) -> None:
-        for ours, theirs in zip(self.samples, samples, strict=True):
-            if ours is not None and theirs is not None:
-                ours.copy_(theirs)
+        for name, ours in self.samples.items():
+            ours.copy_(samples[name])
 
 
 class Chain:
@@ -63,7 +62,7 @@ class Chain:
         def function(inputs: list[Tensor]) -> list[list[Tensor]]:
             given = iter(inputs)
             burn_in, batch, results = next(given), None, []
-            samples = Samples(*islice(given, sum(each is not None for each in self.workspace.samples)))
+            samples = {name: next(given) for name in self.workspace.samples}
             for update in self.updates:
                 drawn = iter(list(islice(given, len(update.tape.calls))))
                 draws = self.feed.draws(step, update.phase.name, rows, partial(PlayedDraws, update.tape, drawn))
@@ -85,7 +84,7 @@ class Chain:
         samples = self.feed.shard.cut(self.workspace.samples, rows)
         return [
             self.workspace.burn_in,
-            *(each for each in samples if each is not None),
+            *samples.values(),
             *(each[rows] for each in drawn),
         ]
 

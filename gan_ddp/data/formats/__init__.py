@@ -1,1 +1,0 @@
-"""Readers: folders, archives, arrays, IDX, Parquet and torchvision's sets."""

@@ -1,0 +1,1 @@
+"""Decoded items on disk: the cache, and what `gan-ddp prepare --out` writes."""

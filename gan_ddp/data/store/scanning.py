@@ -1,0 +1,178 @@
+"""The one pass over a source: decode each image, set the unusable ones aside, and fingerprint the rest."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import starmap
+from typing import Any, ClassVar, Protocol, Self, TypeVar
+
+import numpy as np
+
+from gan_ddp import console
+from gan_ddp.data.fields import Frame
+from gan_ddp.data.images.decoding import RawImage, UnusableImage
+from gan_ddp.data.limits import large_images_in_turn, memory_for
+from gan_ddp.data.sources.source import NO_LABEL, Source
+from gan_ddp.data.store.index import RECORD, Index
+from gan_ddp.distributed.world import usable_cores
+from gan_ddp.errors import UserError, printable
+
+_CHUNK, _CHUNK_BYTES = 32, 2**24
+EXAMPLES = 16  # Enough items to judge the rest by.
+T = TypeVar("T")
+
+
+class Preparation(Protocol):
+    """How a source's items are decoded for the store: a frozen dataclass, such as a `Framing` or a `Field`."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    suffixes: ClassVar[tuple[str, ...]]
+
+    def settled(self, examples: Iterable[RawImage]) -> Self:
+        """With whatever it judges from a few items."""
+
+    def decode(self, raw: Any) -> Frame: ...
+
+    def identity(self) -> tuple[Any, ...]:
+        """For the fingerprint."""
+
+
+def decoding_threads() -> int:
+    """Pillow releases the interpreter lock, and threads, unlike forks, are safe beside gloo and CUDA."""
+    return min(usable_cores(), 16)
+
+
+def scan(source: Source, preparation: Preparation, keep: Callable[[Frame], int], largest_chunk: int = _CHUNK) -> Index:
+    """Decode a source in parallel. `keep` gets each usable item on the calling thread, and says where it put it."""
+    records, class_names = np.zeros(len(source), RECORD), source.labels.class_names
+
+    def take(row: int, frame: Frame) -> None:
+        shape, size = (*frame.values.shape, 0, 0, 0)[:4], (*frame.size, 0, 0)[:2]
+        records[row] = keep(frame), shape, size, frame.is_grey, 0, source.labels.indices[row] if class_names else 0
+
+    records["digest"], faults = _decode_each(source, preparation.decode, take, largest_chunk)
+    usable = np.delete(records[["digest", "label"]], list(faults))
+    # The raw input is hashed, not the values, so that nodes with different image libraries still agree.
+    content = repr((*preparation.identity(), class_names)) + (source.scale.identity() if source.scale else "")
+    digest = hashlib.sha256(content.encode() + usable["digest"].tobytes() + usable["label"].astype(np.int64).tobytes())
+    return Index(
+        records,
+        dict(sorted(faults.items())),
+        digest.hexdigest()[:32],
+        class_names,
+        source.channels,
+        source.value_ranges,
+        list(source.other_splits),
+        [*source.notes, *source.label_notes],
+        list(source.statements),
+    )
+
+
+def examples_of(source: Source) -> Iterator[RawImage]:
+    step = max(len(source) // EXAMPLES, 1)
+    for row in source.stream_order or range(len(source)):
+        if row % step == 0:
+            with suppress(UnusableImage, UserError), memory_for(source.name(row)):  # The scan tells of them.
+                yield source.in_bytes(source.read(row))
+
+
+def digest_of(raw: RawImage) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(raw if isinstance(raw, bytes) else raw.tobytes()).digest(), np.uint8, 8)
+
+
+def _decode_each(
+    source: Source, decoder: Callable[[RawImage], T], keep: Callable[[int, T], object], largest_chunk: int
+) -> tuple[np.ndarray, dict[int, str]]:
+    """A digest of each raw image, and "name: reason" for those that are unusable."""
+    digests = np.zeros((len(source), 8), np.uint8)
+    faults: dict[int, str] = {}
+
+    def go_through(order: Sequence[int], in_bytes: _Scaler, doing: str) -> list[int]:
+        waiting = []
+        with console.progress(doing, len(order)) as task:
+            for index, outcome in _decode_all(source, order, in_bytes, decoder, largest_chunk):
+                if outcome is None:
+                    waiting.append(index)
+                elif isinstance(outcome, str):
+                    faults[index] = f"{source.name(index)}: {outcome}"
+                    _stop_if_many(faults, len(source))
+                else:
+                    pixels, digests[index] = outcome
+                    keep(index, pixels)
+                task.advance()
+        return waiting
+
+    scale, order = source.scale, range(len(source)) if source.stream_order is None else source.stream_order
+    waiting = go_through(order, scale.measure if scale else lambda raw, _: raw, "Preparing images")
+    if scale is not None:
+        source.notes = [*source.notes, *scale.settle()]
+        if waiting:
+            go_through(waiting, lambda raw, _: scale(raw), "Scaling images")
+    return digests, faults
+
+
+def _stop_if_many(faults: dict[int, str], total: int) -> None:
+    tolerated = max(total // 10, min(total // 2, 10), 2)
+    if len(faults) > tolerated or len(faults) == total:
+        verdict = f"No usable image is left of {total:,}"
+        if len(faults) < total:
+            verdict = f"Too many images are damaged or unusable (at least {len(faults):,} of {total:,})"
+        listed = list_some([faults[index] for index in sorted(faults)], 10)
+        raise UserError(f"{verdict}. Repair or remove them:{listed}")
+
+
+def list_some(lines: Sequence[str], limit: int) -> str:
+    more = [f"and {len(lines) - limit:,} more"] if len(lines) > limit else []
+    return "".join(f"\n  {printable(line, one_line=True)}" for line in [*lines[:limit], *more])
+
+
+_Outcome = tuple[T, np.ndarray] | str | None  # Pixels and a digest; why there are none; or a wait for the scale.
+_Scaler = Callable[[RawImage, str], RawImage | None]
+
+
+def _decode_all(
+    source: Source, order: Sequence[int], in_bytes: _Scaler, decoder: Callable[[RawImage], T], largest_chunk: int
+) -> Iterator[tuple[int, _Outcome[T]]]:
+    """Only a few chunks are in flight at once, so memory does not grow with the source."""
+
+    def read(index: int) -> RawImage | str:
+        if source.labels.class_names and source.labels.indices[index] == NO_LABEL:
+            return "it has no label (data.args.labels=false ignores labels)"
+        try:
+            return source.read(index)
+        except UnusableImage as error:
+            return str(error)
+
+    def convert(index: int, raw: RawImage | str | None) -> tuple[int, _Outcome[T]]:
+        if isinstance(raw := read(index) if raw is None else raw, str):
+            return index, raw
+        try:
+            with memory_for(name := source.name(index)), large_images_in_turn():
+                if (image := in_bytes(raw, name)) is None:
+                    return index, None
+                return index, (decoder(image), digest_of(raw))
+        except UnusableImage as error:
+            return index, str(error)
+
+    def chunks(size: int) -> Iterator[list[tuple[int, RawImage | str | None]]]:
+        """A stream is read here, in order. Other sources are read by the threads."""
+        chunk, held = [], 0
+        for index in order:
+            chunk.append((index, raw := None if source.stream_order is None else read(index)))
+            held += len(raw) if isinstance(raw, bytes) else 0
+            if len(chunk) == size or held > _CHUNK_BYTES:
+                yield chunk
+                chunk, held = [], 0
+        yield chunk
+
+    threads = decoding_threads()
+    pending: deque[Future[list[tuple[int, _Outcome[T]]]]] = deque()
+    with ThreadPoolExecutor(threads, "decode") as pool:
+        for chunk in chunks(max(1, min(largest_chunk, len(order) // (4 * threads)))):
+            pending.append(pool.submit(list, starmap(convert, chunk)))  # Lazy until the pool runs it.
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()

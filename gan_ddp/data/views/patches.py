@@ -1,0 +1,120 @@
+"""Training sets of crops. All that is random about an item is drawn from its seed."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from gan_ddp.data.fields import Field, Label
+from gan_ddp.data.images.decoding import as_image
+from gan_ddp.data.images.degradation import Draws, degrade, shrink
+from gan_ddp.data.store.scanning import decoding_threads
+from gan_ddp.data.store.store import StoredFrame
+from gan_ddp.data.training_set import Indices, Samples, TrainingSet
+from gan_ddp.data.views.dividing import Aligned, Selection
+from gan_ddp.errors import UserError
+
+Degradation = Literal["bicubic", "realistic"]
+
+
+@dataclass(frozen=True)
+class Cropping:
+    target: Field
+    input: Field | None
+    paired: bool = True
+    scale: int = 1  # How many times larger a target is than its input.
+    degradation: Degradation = "bicubic"  # Makes the inputs where the data has none.
+    turns: bool = False
+
+
+class Patches(TrainingSet):
+    """Without seeds, and always where `fixed`, an item is the centre of its image."""
+
+    def __init__(self, parts: Aligned, cropping: Cropping, fixed: bool = False) -> None:
+        self._parts, self._cropping = parts, cropping
+        self._cut_fields = [field for field in (cropping.target, cropping.input) if field]
+        self.fields = {**dict(zip(("target", "input"), self._cut_fields, strict=False)), "label": Label()}
+        self.uses_seeds = not fixed
+        self.uses_global_rng = any(part.column.uses_global_rng for part in parts)
+        is_slow = cropping.degradation == "realistic" or any(part.column.is_slow for part in parts)
+        self._threads = decoding_threads() if is_slow and not self.uses_global_rng else 1
+        digest = hashlib.sha256(repr((self.item_shape, self.input_shape, cropping.paired)).encode())
+        for part in parts:
+            digest.update(repr((len(part), part.column.preparation)).encode() + part.column.digest(part.rows))
+            digest.update("".join(map(repr, part.column.value_ranges.items())).encode())
+        self.fingerprint = digest.hexdigest()[:32]
+
+    def __len__(self) -> int:
+        return max(map(len, self._parts))
+
+    def samples(self, indices: Indices, seeds: Sequence[int] | None = None) -> Samples:
+        chosen = np.asarray(indices, np.int64).tolist()
+        item_seeds = seeds if seeds is not None and self.uses_seeds else [None] * len(chosen)
+        with ThreadPoolExecutor(self._threads, "crop") as pool:
+            crops = list((pool.map if self._threads > 1 else map)(self._item, chosen, item_seeds))
+        stacked = [_stack([crop[at] for crop in crops], field.shape) for at, field in enumerate(self._cut_fields)]
+        return dict(
+            zip(self.fields, [*stacked, torch.zeros(len(chosen), dtype=torch.int64, device="cpu")], strict=True)
+        )
+
+    def files(self) -> dict[str, tuple[str, str]]:
+        sides = zip(self._parts, ("", " (input)"), strict=False)
+        return {
+            name + side: (digest, "") for part, side in sides for name, digest in part.column.files(part.rows).items()
+        }
+
+    def _item(self, index: int, seed: int | None) -> list[np.ndarray]:
+        """The target, and then any input."""
+        index, cropping = range(len(self))[index], self._cropping
+        is_random, seed = seed is not None, index if seed is None else seed
+        draws = Draws(np.random.PCG64(seed))  # NumPy promises that RandomState's draws never change.
+        places = [index % len(part) for part in self._parts]
+        if is_random and not cropping.paired:  # An epoch goes through the larger set, and draws from the other.
+            drawn = int(len(self._parts[1]) <= len(self._parts[0]))
+            places[drawn] = draws.randint(len(self._parts[drawn]))
+        frames = [self._read(part, place, seed) for part, place in zip(self._parts, places, strict=True)]
+        fields = self._cut_fields[: len(frames)]
+
+        # An input's pixel is `scale` of its target's, so a pair moves in such steps.
+        steps = [cropping.scale, 1] if len(frames) == 2 else [1]
+        rooms = np.array(
+            [np.subtract(frame.shape[:-1], field.shape[1:]) for frame, field in zip(frames, fields, strict=True)]
+        )
+        if rooms.min() < 0:
+            raise UserError(
+                f"'{self._parts[0].name(places[0])}' is too small for a crop of "
+                f"{'x'.join(map(str, self.item_shape[1:]))}. Leave it out, or lower data.resolution."
+            )
+        rooms //= np.array(steps)[:, None]
+        if cropping.paired:
+            rooms = rooms.min(axis=0, keepdims=True)
+        corners = np.broadcast_to(draws.randint(rooms + 1) if is_random else rooms // 2, (len(frames), rooms.shape[1]))
+        quarters = 1 if len(set(self.item_shape[1:])) == 1 else 2  # A rectangle takes only half turns.
+        turns = quarters * draws.randint(4 // quarters) if is_random and cropping.turns else 0
+        crops = [
+            np.rot90(field.crop(frame, corner * step), turns)
+            for frame, corner, step, field in zip(frames, corners, steps, fields, strict=True)
+        ]
+        if len(crops) == 1 and cropping.scale > 1:
+            is_bicubic = cropping.degradation == "bicubic"
+            crops.append(shrink(crops[0], cropping.scale) if is_bicubic else degrade(crops[0], cropping.scale, draws))
+        return crops
+
+    def _read(self, part: Selection, place: int, seed: int) -> np.ndarray | StoredFrame:
+        frame, size = part.column.read(part.rows[place], seed), self.item_shape[1:]
+        if self.input_shape is None and self.is_images and any(np.less(frame.shape[:2], size)):
+            whole = as_image(frame[:, :])
+            return np.atleast_3d(np.asarray(ImageOps.cover(whole, (size[1], size[0]), Image.Resampling.BICUBIC)))
+        return frame
+
+
+def _stack(crops: list[np.ndarray], shape: tuple[int, ...]) -> Tensor:
+    if not crops:  # A server's empty shard.
+        return torch.empty(0, *shape, dtype=torch.uint8, device="cpu")
+    return torch.from_numpy(np.array(crops)).movedim(-1, 1)
