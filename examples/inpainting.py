@@ -17,11 +17,12 @@ class Inpainting(gan_ddp.Task):
         self.hole, self.l1 = hole, l1
 
     def prepare(self, G, batch):
-        def inside(side):  # The draws are the same on any number of ranks.
-            lines = torch.arange(side, device=batch.reals.device) - batch.draws.uniform(1) * (1 - self.hole) * side
+        def inside(side, place):
+            lines = torch.arange(side, device=place.device) - place * (1 - self.hole) * side
             return (lines >= 0) & (lines < self.hole * side)
 
-        rows, columns = map(inside, batch.reals.shape[2:])
+        places = batch.draws.uniform(2, 1).unbind(1)  # The same on any number of ranks.
+        rows, columns = map(inside, batch.reals.shape[2:], places)
         mask = rows[:, None, :, None] & columns[:, None, None, :]
         return replace(batch, condition=batch.reals.masked_fill(mask, 0), extras={"mask": mask})
 

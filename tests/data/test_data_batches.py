@@ -92,8 +92,8 @@ def test_batches_arrive_converted(noise, device, dtype):
 
 
 def test_the_next_batch_is_read_ahead(noise, monkeypatch):
-    fetched, fetch = [], noise.fetch
-    monkeypatch.setattr(noise, "fetch", lambda indices, seeds: fetched.append(indices.tolist()) or fetch(indices))
+    fetched, fetch = [], noise.samples
+    monkeypatch.setattr(noise, "samples", lambda indices, seeds: fetched.append(indices.tolist()) or fetch(indices))
     read(noise, [0], 8)
     assert len(fetched) == 2 and fetched[1] == read(noise, [8], 8)[1].tolist()
 

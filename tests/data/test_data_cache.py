@@ -11,7 +11,8 @@ from picture_files import encoded, greys, named, write_files
 from gan_ddp import UserError, load_dataset
 from gan_ddp.cli import prepare
 from gan_ddp.data import cache_root
-from gan_ddp.data.store import scanning, store
+from gan_ddp.data.images import framing
+from gan_ddp.data.store import store
 
 FILES = {"cat/a.bmp": encoded(10, format="BMP"), "cat/b.png": 20, "dog/c.png": 30}
 
@@ -29,8 +30,8 @@ def photos(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    calls, decode = [], scanning.decode
-    monkeypatch.setattr(scanning, "decode", lambda *args: calls.append(args) or decode(*args))
+    calls, decode = [], framing.decode_with_size
+    monkeypatch.setattr(framing, "decode_with_size", lambda *args: calls.append(args) or decode(*args))
     return calls
 
 
@@ -84,7 +85,7 @@ def test_an_interrupted_build_leaves_nothing_to_find(photos, cache, monkeypatch)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(scanning, "decode", interrupt)
+        patch.setattr(framing, "decode_with_size", interrupt)
         load_dataset(photos, 4)
     assert not list(cache.rglob("pixels.u8"))
     assert greys(load_dataset(photos, 4)) == [10, 20, 30]

@@ -165,7 +165,7 @@ def test_the_scale_can_be_set_and_follows_the_images_everywhere(tmp_path, capsys
     assert_shows([chosen[0][0], chosen[1][0]], [RAMP, np.minimum(RAMP * 4.095, 1)])
     assert "are clipped" in capsys.readouterr().err
     assert found.fingerprint != chosen.fingerprint
-    assert torch.equal(read_image(folder / "0.tif", 16, 3, value_range=found.value_ranges), found[0][0])
+    assert torch.equal(read_image(folder / "0.tif", 16, 3, value_range=found.target.value_ranges), found[0][0])
     uncached = pickle.loads(pickle.dumps(load_dataset(folder, 16, cache=False)))
     packed = load_dataset(shutil.make_archive(str(folder), "gztar", folder), 16)
     for other in (uncached, packed):
@@ -188,7 +188,7 @@ def test_each_side_of_pairs_has_a_scale_that_its_val_folder_shares(tmp_path, cac
     options = {"inputs": tmp_path / "train/masks", "cache": cache}
     data = load_dataset(tmp_path / "train/scans", 16, **options)
     assert_shows([*data[0], *data.held_out[0]], [mask, RAMP, mask, RAMP / 5])
-    assert (data.input_value_ranges, data.value_ranges) == ({"uint8": (0, 1)}, {"uint16": (0, 4095)})
+    assert (data.fields["input"].value_ranges, data.target.value_ranges) == ({"uint8": (0, 1)}, {"uint16": (0, 4095)})
     other = load_dataset(tmp_path / "train/scans", 16, input_value_range=[0, 5], **options)
     assert_shows(other[0], [mask / 5, RAMP])
     assert other.fingerprint != data.fingerprint
@@ -201,7 +201,7 @@ def test_an_own_data_set_has_one_scale_too():
     pairs = open_pairs(data_config(resolution=16, held_out=0.0, input_value_range=[0, 2046]), Group(), [images] * 2)
     assert_shows(pairs[0], [RAMP / 2, RAMP])
     floats = open_data(data_config(value_range=[0, 1]), Group(), [torch.tensor([0, 0.25, 1])])
-    assert floats[0][0].tolist() == [-1, -0.5, 1] and floats.value_ranges == {"float": (0, 1)}
+    assert floats[0][0].tolist() == [-1, -0.5, 1] and floats.target.value_ranges == {"float": (0, 1)}
 
 
 def test_a_packed_12_bit_file_keeps_its_scale_beside_16_bit_ones(tmp_path):

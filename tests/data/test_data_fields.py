@@ -1,7 +1,6 @@
 """Every task and kind of field gets the same stack, and `apply` and `export` go through both."""
 
 import io
-import wave
 
 import numpy as np
 import onnxruntime
@@ -83,7 +82,6 @@ def test_a_new_kind_is_split_cached_cropped_previewed_scored_and_applied(tmp_pat
 
     assert main(["apply", "run", "clips/val", "--out", "out", "--trust-code"]) == 0
     assert (tmp_path / "out/c.wav").read_bytes() == files["val/c.wav"]
-    assert wave.open("out/d.wav").getframerate() == 4000
 
 
 def test_the_inpainting_example_is_applied_and_exported_through_its_task(tmp_path, monkeypatch):

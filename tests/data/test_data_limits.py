@@ -20,6 +20,7 @@ from picture_files import encoded, png, write_files
 
 from gan_ddp import UserError, load_dataset
 from gan_ddp.data import limits
+from gan_ddp.data.images import framing
 from gan_ddp.data.sources import parquet_files
 from gan_ddp.data.store import scanning
 
@@ -119,7 +120,7 @@ def test_a_parquet_row_group_is_judged_from_the_footer(tmp_path, monkeypatch):
 
 def test_large_images_are_decoded_one_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "_LARGE_BYTES", 100)
-    alone, decode = threading.Lock(), scanning.decode_with_size
+    alone, decode = threading.Lock(), framing.decode_with_size
 
     def watched(*arguments):
         assert alone.acquire(blocking=False)
@@ -127,5 +128,5 @@ def test_large_images_are_decoded_one_at_a_time(tmp_path, monkeypatch):
         alone.release()
         return decode(*arguments)
 
-    monkeypatch.setattr(scanning, "decode_with_size", watched)
+    monkeypatch.setattr(framing, "decode_with_size", watched)
     assert len(load_dataset(write_files(tmp_path, {f"{index}.png": 100 for index in range(8)}))) == 8

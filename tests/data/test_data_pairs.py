@@ -59,7 +59,7 @@ def numbers(images):
 
 
 def trained_and_held(data):
-    return [sorted(numbers(everything(part).items)) for part in (data, data.held_out)]
+    return [sorted(numbers(everything(part)["target"])) for part in (data, data.held_out)]
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_a_pair_gets_one_crop_and_one_flip(layout, two_folders, tmp_path):
     items, inputs = sides_of(data.samples([0] * 200, range(200)))
     assert torch.equal(inputs, 255 - items)
     assert len({tuple(item[:2, 0, 0].tolist()) for item in items}) == 25
-    assert everything(data.held_out, seed=5).items[0, :2, 0, 0].tolist() == [2, 2]
+    assert everything(data.held_out, seed=5)["target"][0, :2, 0, 0].tolist() == [2, 2]
     items, inputs = sides_of(Batches(data, 0, 16, slice(None), True, "cpu").at(0))
     torch.testing.assert_close(inputs, -items)
     assert 0 < (items[:, 1, 0, 0] > items[:, 1, 0, 1]).sum() < 16
@@ -105,9 +105,9 @@ def test_channels_follow_the_files_unless_they_are_set(tmp_path):
     pair = encoded(np.hstack([noise[..., [0, 0, 0]], noise]), "JPEG")
     source = write_files(tmp_path, {"a.jpg": pair, "b.jpg": pair})
     data = opened(open_pairs, source, side_by_side="input_left")
-    assert (everything(data).inputs.shape[1], everything(data).items.shape[1]) == (1, 3)
+    assert (everything(data)["input"].shape[1], everything(data)["target"].shape[1]) == (1, 3)
     data = opened(open_pairs, source, side_by_side="input_left", input_channels=3, channels=1)
-    assert (everything(data).inputs.shape[1], everything(data).items.shape[1]) == (3, 1)
+    assert (everything(data)["input"].shape[1], everything(data)["target"].shape[1]) == (3, 1)
 
 
 def test_label_maps_keep_their_colours_and_drawings_are_blended(tmp_path):
@@ -169,7 +169,7 @@ def test_a_bad_file_is_skipped_with_its_partner(two_folders, tmp_path, capsys):
         (open_crops, {"source": "B", "inputs": "A", "task": {"scale": 2}}, "2 times its input's size"),
         (open_crops, {"source": "B", "inputs": "A"}, "data.inputs is set"),
         (open_crops, {"source": "B", "task": {"degradation": "realistc"}}, "Did you mean 'realistic'"),
-        (open_crops, {"source": "held"}, "never trained on"),
+        (open_crops, {"source": "held"}, "no train split"),
         (open_data, {"source": "B", "inputs": "A"}, "data.inputs.*task.name"),
         (open_data, {"source": "AB", "side_by_side": "input_left"}, "data.side_by_side.*task.name"),
     ],
@@ -232,15 +232,15 @@ def test_the_fingerprint_covers_both_sides_and_survives_copying(two_folders, tmp
 
 
 def test_the_cache_is_reused_repaired_and_not_pickled(tmp_path, monkeypatch):
-    builds, write = [], frames._write
+    builds, write = [], store.write
     monkeypatch.setattr(store, "write", lambda *args, **options: builds.append(write(*args, **options)))
     keys = {"source": folder(tmp_path / "photos", range(3), (200,)), "cache_dir": tmp_path / "cache"}
-    expected = everything(opened(open_crops, **keys), seed=0).items
+    expected = everything(opened(open_crops, **keys), seed=0)["target"]
     pickled = pickle.dumps(opened(open_crops, **keys))
     assert len(builds) == 1 and len(pickled) < 20_000
-    assert torch.equal(everything(pickle.loads(pickled), seed=0).items, expected)
+    assert torch.equal(everything(pickle.loads(pickled), seed=0)["target"], expected)
     next((tmp_path / "cache").rglob("pixels.u8")).write_bytes(b"short")
-    assert torch.equal(everything(opened(open_crops, **keys), seed=0).items, expected)
+    assert torch.equal(everything(opened(open_crops, **keys), seed=0)["target"], expected)
 
 
 @pytest.mark.parametrize("layout", ["one folder", "archive", "two folders"])
@@ -255,19 +255,19 @@ def test_unpaired_sets_are_all_used_and_cropped_apart(layout, counts, tmp_path):
     data = opened(open_unpaired, jitter=1.5, **keys)
     drawn = data.samples(np.arange(280) % 7, range(280))
     assert len(data) == 7
-    assert set(zip(numbers(drawn.inputs), numbers(drawn.items), strict=True)) == {
+    assert set(zip(numbers(drawn["input"]), numbers(drawn["target"]), strict=True)) == {
         (a, b) for a in inputs for b in targets
     }
-    assert (drawn.inputs[:, 0, 0, 0] != drawn.items[:, 0, 0, 0]).float().mean() > 0.5
+    assert (drawn["input"][:, 0, 0, 0] != drawn["target"][:, 0, 0, 0]).float().mean() > 0.5
     held = everything(data.held_out, seed=3)
-    assert (numbers(held.inputs), numbers(held.items)) == ([50, 51], [150, 150])
+    assert (numbers(held["input"]), numbers(held["target"])) == ([50, 51], [150, 150])
 
 
 def test_a_users_targets_go_with_a_folder_of_unpaired_inputs(tmp_path):
     data = opened(open_unpaired, dataset=[picture(n) for n in range(100, 104)], inputs=folder(tmp_path, range(6)))
     train, held = everything(data), everything(data.held_out)
-    assert sorted(numbers(train.inputs) + numbers(held.inputs)) == list(range(6))
-    assert set(numbers(train.items)) ^ set(numbers(held.items)) == set(range(100, 104))
+    assert sorted(numbers(train["input"]) + numbers(held["input"])) == list(range(6))
+    assert set(numbers(train["target"])) ^ set(numbers(held["target"])) == set(range(100, 104))
 
 
 @pytest.mark.parametrize("kind", ["cached", "uncached", "own"])
@@ -285,10 +285,10 @@ def test_crops_come_from_all_over_the_full_size_image(kind, tmp_path):
 
 def test_small_images_are_enlarged_only_where_that_teaches_no_blur(tmp_path, capsys):
     folder(tmp_path, range(3)), folder(tmp_path, [9], (6, 20))
-    assert numbers(everything(opened(open_crops, tmp_path, held_out=0, task={"scale": 2})).items) == [0, 1, 2]
+    assert numbers(everything(opened(open_crops, tmp_path, held_out=0, task={"scale": 2}))["target"]) == [0, 1, 2]
     assert "left out" in (said := capsys.readouterr().err) and "9.png" in said
     whole = everything(opened(open_crops, tmp_path, held_out=0))
-    assert numbers(whole.items) == [0, 1, 2, 9] and whole.inputs is None
+    assert numbers(whole["target"]) == [0, 1, 2, 9] and "input" not in whole
     assert "enlarged to fit" in capsys.readouterr().err
 
 
@@ -354,8 +354,8 @@ def read_all_kinds(root, group, start=0):
 
 
 def be_rank(root):
-    builds, write = [], frames._write
-    frames._write = lambda *args, **options: builds.append(write(*args, **options))
+    builds, write = [], store.write
+    store.write = lambda *args, **options: builds.append(write(*args, **options))
     with join_world("cpu", 60) as world:
         torch.save((read_all_kinds(root, world), len(builds)), root / f"rank{world.rank}.pt")
 

@@ -95,7 +95,7 @@ def test_an_image_is_too_small_if_either_side_is(tmp_path):
         opened(open_crops, source, task={"scale": 2}, resolution=[8, 16])
     with pytest.raises(UserError, match=r"such as \[8,12\]"):
         opened(open_crops, source, task={"scale": 4}, resolution=[8, 10])
-    assert everything(opened(open_crops, source, resolution=[8, 16])).items.shape[1:] == (3, 8, 16)
+    assert everything(opened(open_crops, source, resolution=[8, 16]))["target"].shape[1:] == (3, 8, 16)
 
 
 def test_own_pairs_keep_their_relative_size():

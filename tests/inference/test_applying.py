@@ -24,7 +24,9 @@ def read(path):
     return np.asarray(Image.open(path)).astype(int)
 
 
-def applied(generator, pixels, folder, **options):
+def applied(generator, pixels, folder, input_channels=None, **options):
+    if input_channels:
+        generator.input_channels = input_channels
     Image.fromarray(pixels).save(folder / "a.png")
     assert apply_model(as_model(generator), folder / "a.png", folder / "out", **options) == (1, [])
     return read(folder / "out/a.png")

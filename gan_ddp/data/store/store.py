@@ -44,7 +44,7 @@ def write(folder: Path, source: Source, preparation: Preparation, with_values: b
             dtypes.add(frame.values.dtype.str)
             if len(lengths) < EXAMPLES:  # Sizes are known only once items are decoded.
                 lengths.append(frame.values.nbytes)
-                if with_values and len(lengths) == min(EXAMPLES, len(source)):
+                if with_values and (framing.side or len(lengths) == min(EXAMPLES, len(source))):
                     _require_space(folder, int(np.median(lengths)) * len(source) - start)
             file.write(frame.values.tobytes() if with_values else b"")
             return start
