@@ -21,7 +21,7 @@ from harness import ROOT, compare_runs, read_metrics
 from PIL import Image
 
 from gan_ddp.cli.main import main as gan_ddp_main
-from gan_ddp.runs.checkpoint_file import list_checkpoints, read_checkpoint
+from gan_ddp.storage.runs.checkpoint_file import list_checkpoints, read_checkpoint
 
 sys.path.append(str(ROOT / "tests"))
 # A job's ranks are forked from a process that has imported torch, which saves most of a launch.

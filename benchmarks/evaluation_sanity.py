@@ -16,7 +16,7 @@ from gan_ddp.data import load_dataset
 from gan_ddp.data.views.whole import Part
 from gan_ddp.distributed.group import Group
 from gan_ddp.evaluation.evaluator import Evaluator
-from gan_ddp.stored.loading import load_model
+from gan_ddp.storage.loading import load_model
 
 
 def main() -> int:

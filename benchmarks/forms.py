@@ -12,7 +12,7 @@ from harness import spread, step_seconds
 
 import gan_ddp
 from gan_ddp.distributed.world import join_world
-from gan_ddp.models import convolution
+from gan_ddp.models.ops import convolution
 from gan_ddp.training.build import bare_trainer
 
 ROUNDS, STEPS = 9, 2
@@ -31,9 +31,6 @@ def compare(recipe: str, overrides: list[str], rivals: dict[str, Callable[[], Ab
 
 
 def main() -> None:
-    stock = {"stock 4x4 convolutions": partial(patch.object, convolution, "_is_cpu_halving", lambda *_: False)}
-    compare("dcgan", ["train.batch_size=32"], stock)
-    compare("dcgan", ["train.batch_size=32", "data.channels=1", "data.resolution=32", "model.args.width=32"], stock)
     stock = {"stock weight gradients": partial(patch.object, convolution, "_lacks_weight_kernel", lambda _: False)}
     compare("stylegan2_ada", ["train.batch_size=2", "model.args.width=256", "loss.regularizers=null"], stock)
 

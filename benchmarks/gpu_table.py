@@ -49,11 +49,11 @@ def measure(device: str, row: Row, columns: list[str]) -> None:
     """Cells share a process, so that cuDNN is tuned once. Before each timing, it waits for a line on stdin."""
     import torch  # The report reads the rows without it.
 
+    from gan_ddp.cli.doctor.speed import images_per_second, warm_up
     from gan_ddp.config.loading import load_config
     from gan_ddp.distributed.world import join_world
-    from gan_ddp.doctor.speed import images_per_second, warm_up
     from gan_ddp.errors import first_line
-    from gan_ddp.models import blurring
+    from gan_ddp.models.ops import blurring
     from gan_ddp.training.build import bare_trainer
     from gan_ddp.training.kernels import choose_blur
     from gan_ddp.training.replay import Replayer

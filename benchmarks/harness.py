@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gan_ddp.runs.checkpoint_file import list_checkpoints, read_checkpoint
+from gan_ddp.storage.runs.checkpoint_file import list_checkpoints, read_checkpoint
 
 ROOT = Path(__file__).parents[1]
 TRAIN = str(ROOT / "train.py")

@@ -15,7 +15,7 @@ from harness import report
 import gan_ddp
 from gan_ddp.config.schema import Config
 from gan_ddp.data.batches import _Shares
-from gan_ddp.runs.checkpoint_writer import CheckpointWriter
+from gan_ddp.storage.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.strategies import ddp
 from gan_ddp.training.callbacks import Run
 from gan_ddp.training.callbacks.checkpointing import Checkpointer

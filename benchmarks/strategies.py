@@ -18,7 +18,7 @@ from judge import judge
 from torch.distributed import rpc
 
 import gan_ddp
-from gan_ddp.strategies.redis.private import PrivateRedis
+from gan_ddp.strategies.servers.redis.private import PrivateRedis
 from gan_ddp.training.trainer import Trainer
 
 COMMON = ["model.name=dcgan", "train.threads=1", "train.device=cpu", "eval.every=0", "log.every=50"]

@@ -15,8 +15,8 @@ import torch
 from PIL import Image
 
 from gan_ddp.inference.applying import apply_model
-from gan_ddp.models import esrgan
-from gan_ddp.stored.loading import load_model
+from gan_ddp.models.translation import esrgan
+from gan_ddp.storage.loading import load_model
 
 
 def main() -> None:

@@ -1,5 +1,5 @@
 """Augmentations, for a loop of your own."""
 
-from gan_ddp.objectives.augmentation import AdaptiveAugmentation, Augmentation, DiffAugment, InstanceNoise
+from gan_ddp.objectives.augment.augmentation import AdaptiveAugmentation, Augmentation, DiffAugment, InstanceNoise
 
 __all__ = ["AdaptiveAugmentation", "Augmentation", "DiffAugment", "InstanceNoise"]

@@ -76,3 +76,8 @@ def is_out_of_memory(error: BaseException) -> bool:
         "was unable to find an engine",  # cuDNN, once no plan's workspace has fitted.
     )
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
+def list_some(lines: Sequence[str], limit: int) -> str:
+    more = [f"and {len(lines) - limit:,} more"] if len(lines) > limit else []
+    return "".join(f"\n  {printable(line, one_line=True)}" for line in [*lines[:limit], *more])

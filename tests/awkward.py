@@ -66,7 +66,7 @@ class Decay(nn.Module):
         self.centre = nn.Parameter(torch.zeros(()))
 
     def forward(self, scene):
-        return (scene._discriminator.penalised.weight - self.centre).square().sum() * scene.reals.mean().abs()
+        return (scene.nets["discriminator"].penalised.weight - self.centre).square().sum() * scene.reals.mean().abs()
 
 
 class ThreadedPenalty(nn.Module):

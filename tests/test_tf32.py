@@ -8,10 +8,10 @@ import torch
 from launching import TOY, Job
 from torch import nn
 
+from gan_ddp.backend.tf32 import tf32
 from gan_ddp.cli.main import main
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.distributed.group import Group
-from gan_ddp.tf32 import tf32
 from gan_ddp.training.machine import tuned
 
 backends = torch.backends

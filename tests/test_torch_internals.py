@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from gan_ddp import torch_internals as internals
+from gan_ddp.backend import torch_internals as internals
 from gan_ddp.distributed.world import join_world
 
 

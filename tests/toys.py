@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from gan_ddp.runs.checkpoint_writer import CheckpointWriter
+from gan_ddp.storage.runs.checkpoint_writer import CheckpointWriter
 
 
 class Generator(nn.Module):
@@ -121,7 +121,7 @@ class Saboteur(nn.Module):
 
     def forward(self, scene):
         nothing = scene.logits("real").sum() * 0
-        position = scene.batch.draws._position
+        position = scene.batch.draws.position
         if len(position) == 1 or position[1] not in self.steps:  # The trial has no step.
             return nothing
         if not self.active:
@@ -136,7 +136,7 @@ class Saboteur(nn.Module):
             scene.logits_of(scene.reals * torch.inf)  # Spoils batch norm's statistics too.
             return scene.logits("real").sum() * torch.inf
         if self.deed == "drift":
-            next(scene._discriminator.parameters()).data += 1e-6
+            next(scene.nets["discriminator"].parameters()).data += 1e-6
         elif self.deed == "dawdle":
             time.sleep(0.05)
         else:

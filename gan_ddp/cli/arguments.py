@@ -14,7 +14,7 @@ from gan_ddp.config.schema import Resolution, read_resolution
 from gan_ddp.errors import UserError
 
 if TYPE_CHECKING:
-    from gan_ddp.stored.loading import Model
+    from gan_ddp.storage.loading import Model
 
 
 def path(text: str) -> Path:
@@ -36,8 +36,8 @@ def add_loading(parser: argparse.ArgumentParser, device: bool = True) -> None:
 @contextmanager
 def using_model(args: argparse.Namespace) -> Iterator["Model"]:
     """That of `add_model`. A run folder has several checkpoints, so this ends by saying which one it took."""
-    from gan_ddp.runs.checkpoint_file import BEST
-    from gan_ddp.stored.loading import choose_device, load_model
+    from gan_ddp.storage.loading import choose_device, load_model
+    from gan_ddp.storage.runs.checkpoint_file import BEST
 
     yield (model := load_model(args.model, args.trust_code, choose_device(getattr(args, "device", "cpu"))))
     if step := model.description.step:

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from gan_ddp.inference.comparing import Subjects, as_table, write_comparison
     from gan_ddp.inference.sampling import MOST_IN_GRID, parse_seeds
     from gan_ddp.inference.scoring import score
-    from gan_ddp.stored.loading import choose_device, load_model
+    from gan_ddp.storage.loading import choose_device, load_model
 
     subjects = Subjects(parse_seeds(args.seeds, MOST_IN_GRID), args.images, args.class_name, args.truncation)
     device, measure = choose_device(args.device), None

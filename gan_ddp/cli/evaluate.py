@@ -67,7 +67,7 @@ def read_scoring(args: argparse.Namespace) -> tuple["RealData", "EvalConfig"]:
 def run(args: argparse.Namespace) -> None:
     from gan_ddp.distributed.world import join_world
     from gan_ddp.inference.scoring import score
-    from gan_ddp.stored.loading import choose_device
+    from gan_ddp.storage.loading import choose_device
 
     real, config = read_scoring(args)
     with join_world(choose_device(args.device).type) as group:

@@ -11,6 +11,7 @@ from deepmerge import STRATEGY_END, Merger
 from pydantic import BaseModel, ValidationError
 
 from gan_ddp.config.interpolation import escaped, resolved
+from gan_ddp.config.migrations import migrate_file
 from gan_ddp.config.reading import read_file, read_override
 from gan_ddp.config.recipes import (
     DEFAULT_RECIPE,
@@ -23,7 +24,6 @@ from gan_ddp.config.recipes import (
 from gan_ddp.config.schema import ROLES, Config
 from gan_ddp.config.stored import find_references, flatten, hide_password, put_references
 from gan_ddp.errors import UserError, suggest
-from gan_ddp.migrations import migrate_file
 
 _KEPT_WHEN_RENAMED = {"lr", "clip_norm", "regularizers", "terms", "warmup_steps", *ROLES}
 _COMPONENTS = {  # The name that each has by default, by the pattern of its key.
@@ -49,7 +49,7 @@ def load_config(recipe_or_file: str | Path | None = None, overrides: Iterable[st
 
 
 @dataclass(frozen=True)
-class Precedent:
+class Inherited:
     """What a stored run or model settles. It beats the recipe, and yields to the user."""
 
     recipe: str | None = None  # For a user who named none.
@@ -67,10 +67,10 @@ class Request:
     default_run_dir: str
     has_own_nets: bool = False  # G or D is passed as an object.
 
-    def resolve(self, precedent: Precedent | None = None) -> Config:
-        precedent = precedent or Precedent()
+    def resolve(self, inherited: Inherited | None = None) -> Config:
+        inherited = inherited or Inherited()
         # The first pass finds the nets and the size, which choose among the recipes' values for the second.
-        config = self._merged(precedent, self._merged(precedent, None))
+        config = self._merged(inherited, self._merged(inherited, None))
         config._origin = self, config.model_dump()
         return config
 
@@ -87,15 +87,15 @@ class Request:
     def sets(self, key: str) -> bool:
         return any(key in flatten(part) for part in [self.file or {}, *self.overrides])
 
-    def _merged(self, precedent: Precedent, draft: Config | None) -> Config:
-        name = self.recipe or precedent.recipe or (DEFAULT_RECIPE if self.file is None else None)
-        recipe = read_recipe(name) if name and not precedent.is_whole else {}
+    def _merged(self, inherited: Inherited, draft: Config | None) -> Config:
+        name = self.recipe or inherited.recipe or (DEFAULT_RECIPE if self.file is None else None)
+        recipe = read_recipe(name) if name and not inherited.is_whole else {}
         if recipe and name == DEFAULT_RECIPE and draft:  # Its nets work only as a pair, and its settings only for them.
             names = {draft.model.name, *(draft.model.of(role).name for role in ROLES)}
             if self.has_own_nets or names != {recipe["model"]["name"]}:
                 recipe = read_recipe(RECIPE_FOR_OTHER_NETS)
         values: dict[str, Any] = {"run": {"recorded_recipe": name}}
-        for part in [*parts_that_apply(recipe, draft), *precedent.settings, *parts_that_apply(self.file or {}, draft)]:
+        for part in [*parts_that_apply(recipe, draft), *inherited.settings, *parts_that_apply(self.file or {}, draft)]:
             _lay_over(values, [part])
         _lay_over(values, self.overrides)
         if isinstance(values["run"], dict) and values["run"].get("dir") is None:

@@ -10,7 +10,7 @@ from gan_ddp.errors import UserError
 
 DEFAULT_RECIPE, RECIPE_FOR_OTHER_NETS = "quickstart", "plain"
 _PACKAGE = Path(__file__).parents[1]
-# The wheel carries the checkout's configs/ folder as gan_ddp/recipes/.
+# gan_ddp/recipes links to the checkout's configs/, so a wheel carries them. Not every copy of a checkout keeps links.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
 _SIZES = {str(2**power) for power in range(2, 16)}
 

@@ -11,13 +11,12 @@ from gan_ddp.config.schema import DataConfig, Resolution, sides, simplest, spell
 from gan_ddp.data.fields import Field
 from gan_ddp.data.images.scale import stated
 from gan_ddp.data.sources.user_data import is_user_data
-from gan_ddp.data.store.scanning import list_some
 from gan_ddp.data.training_set import TrainingSet
 from gan_ddp.data.views import opening
 from gan_ddp.data.views.patches import Degradation, Patches
 from gan_ddp.data.views.whole import open_whole
 from gan_ddp.distributed.group import Group
-from gan_ddp.errors import UserError, suggest
+from gan_ddp.errors import UserError, list_some, suggest
 
 _MOST_NAMED = 20
 

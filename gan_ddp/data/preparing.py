@@ -6,16 +6,15 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from gan_ddp.config.schema import DataConfig
-from gan_ddp.data.images.framing import Framing
+from gan_ddp.data.fields.framing import Framing
 from gan_ddp.data.images.scale import stated
-from gan_ddp.data.sources.origins import Request, locate
 from gan_ddp.data.sources.user_data import is_user_data
 from gan_ddp.data.store import store
 from gan_ddp.data.store.cache import cache_folder
-from gan_ddp.data.store.scanning import list_some
+from gan_ddp.data.store.origins import Request, locate
 from gan_ddp.data.views.whole import Whole, open_whole
-from gan_ddp.errors import UserError
-from gan_ddp.replacing import Replacer, draft_beside
+from gan_ddp.errors import UserError, list_some
+from gan_ddp.files.replacing import Replacer, draft_beside
 
 
 def prepare(config: DataConfig, out: Path | None = None) -> Whole:

@@ -59,7 +59,7 @@ class Draws:
     def fork(self, name: str) -> Self:
         """An independent stream. Forks of one name repeat each other."""
         forked = copy(self)
-        forked._start((*self._position, name))
+        forked._start((*self.position, name))
         return forked
 
     def normal(self, *shape: int) -> Tensor:
@@ -76,7 +76,7 @@ class Draws:
         return self._draw(partial(_count, self._batch_size)).to(self._device)
 
     def _start(self, position: tuple[int | str, ...]) -> None:
-        self._position = position
+        self.position = position
         self._generator = torch.Generator(self._device if self._device.type == "cuda" else "cpu")
         self._generator.manual_seed(derive_seed(*position))
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from gan_ddp.backend.torch_internals import BatchNorm
 from gan_ddp.contracts import call
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.evaluation.sampling import Probe, labels_like, spread_indices
-from gan_ddp.objectives.batch import Batch
+from gan_ddp.tasks.batch import Batch
 from gan_ddp.tasks.generate import FromNoise
-from gan_ddp.torch_internals import BatchNorm
 
 _MOST_SAMPLES, _MOST_PASSES, _LARGEST_PASS = 512, 32, 32
 Inputs = list[tuple[Tensor, Tensor | None]]  # The latents and labels of each pass.
@@ -42,7 +42,7 @@ def calibrate(net: nn.Module, exercise: Callable[[nn.Module], object]) -> None:
 
 
 def calibrate_on(net: nn.Module, inputs: Inputs) -> None:
-    """With what `Exercise.inputs` gave."""
+    """With what `TypicalInputs.inputs` gave."""
     weight = next(net.parameters())
 
     def exercise(G: nn.Module) -> None:
@@ -53,7 +53,7 @@ def calibrate_on(net: nn.Module, inputs: Inputs) -> None:
 
 
 @dataclass(frozen=True)
-class Exercise:
+class TypicalInputs:
     """Runs a generator on typical inputs, at most `batch_size` at once."""
 
     probe: Probe

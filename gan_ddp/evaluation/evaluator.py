@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gan_ddp import console
+from gan_ddp.backend.tf32 import tf32
 from gan_ddp.config.schema import EvalConfig
 from gan_ddp.data import TrainingSet
 from gan_ddp.distributed.draws import private_randomness
@@ -20,9 +21,8 @@ from gan_ddp.evaluation.extractors import Extractor, build_extractor
 from gan_ddp.evaluation.neighbours import neighbour_metrics
 from gan_ddp.evaluation.sampling import Probe, labels_like, samples_at_once, spread_indices
 from gan_ddp.evaluation.sharing import share_rows
-from gan_ddp.objectives.task import Task
 from gan_ddp.tasks.infogan import Generate
-from gan_ddp.tf32 import tf32
+from gan_ddp.tasks.task import Task
 
 _DISTANCES = ("frechet_distance", "kid", "sliced_wasserstein")
 _SHARES = ("precision", "recall", "density", "coverage")

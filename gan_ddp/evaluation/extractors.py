@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from gan_ddp import console
 from gan_ddp.config.registry import import_object, is_import_path
 from gan_ddp.data import to_float
-from gan_ddp.errors import UserError, first_line, require_extra, suggest
-from gan_ddp.models.backbones import build_backbone, imagenet_statistics, naming_the_mend
+from gan_ddp.errors import UserError, require_extra, suggest
+from gan_ddp.files.pickles import load_state_dict
+from gan_ddp.models.backbones import build_backbone, imagenet_statistics, load_dinov2, naming_the_mend
 from gan_ddp.models.soundness import require_finite
-from gan_ddp.pickles import load_state_dict
 
 _DINOV2_MODELS = {"dinov2": "facebook/dinov2-small"} | {
     f"dinov2-{size}": f"facebook/dinov2-{size}" for size in ("small", "base", "large", "giant")
@@ -110,23 +110,9 @@ def _inception(path: Path | None, device: torch.device) -> Extractor:
 
 
 def _dinov2(name: str, path: Path | None, device: torch.device) -> Extractor:
-    require_extra("transformers", "dinov2", f"The '{name}' feature extractor")
-    from transformers import Dinov2Model
-    from transformers.utils import logging
-
-    logging.disable_progress_bar()
-    source = _DINOV2_MODELS[name] if path is None else str(path if path.is_dir() else path.parent)
-    try:
-        network, report = Dinov2Model.from_pretrained(source, use_safetensors=True, output_loading_info=True)
-        if report["missing_keys"]:
-            raise ValueError("it holds another kind of model")
-    except Exception as error:  # The hub client, the JSON reader and safetensors each have errors of their own.
-        raise UserError(
-            f"Cannot load DINOv2 from {source} ({first_line(error)}). Give a folder with the config.json and "
-            f"model.safetensors of huggingface.co/{_DINOV2_MODELS[name]} as eval.weights or --weights."
-        ) from error
-    network.to(device, torch.float32).eval()
-    label = source if path is None else "dinov2"  # The digest tells which, and the path is not for others to read.
+    with naming_the_mend("eval.weights or --weights takes their folder."):
+        network = load_dinov2(_DINOV2_MODELS[name], path).to(device, torch.float32).eval()
+    label = _DINOV2_MODELS[name] if path is None else "dinov2"  # The digest tells which, and the path is private.
     return Extractor(label, _TO_224, lambda images: network(_as_imagenet(images)).pooler_output, _digest(network))
 
 

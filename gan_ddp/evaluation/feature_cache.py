@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gan_ddp import console
 from gan_ddp.data import cache_root
-from gan_ddp.runs.checkpoint_file import atomic_write
+from gan_ddp.files.atomic import atomic_write
 
 
 def cache_path(*identity: object) -> Path:

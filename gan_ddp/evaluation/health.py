@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from gan_ddp.data import TrainingSet
 from gan_ddp.evaluation.extractors import pixels
 from gan_ddp.evaluation.sampling import Probe, labels_like, spread_indices
-from gan_ddp.objectives.task import Task
 from gan_ddp.tasks.infogan import Generate
+from gan_ddp.tasks.task import Task
 
 _SAMPLES = 256
 _FEWEST_REAL_SAMPLES = 64

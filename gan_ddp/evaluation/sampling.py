@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from gan_ddp.data import TrainingSet
 from gan_ddp.distributed.draws import Draws, derive_seed, private_randomness
-from gan_ddp.objectives.batch import Batch
-from gan_ddp.objectives.task import Task
+from gan_ddp.tasks.batch import Batch
+from gan_ddp.tasks.task import Task
 
 _DIGESTED_SAMPLES = 8
 
@@ -39,7 +39,7 @@ class _Numbered(Draws):
 
     def _start(self, position: tuple[int | str, ...]) -> None:
         # Consecutive seeds, because the CPU generator keeps 32 bits and 50,000 hashed ones would sometimes collide.
-        self._position, self._batch_size, first = position, 1, derive_seed(*position)
+        self.position, self._batch_size, first = position, 1, derive_seed(*position)
         self._sources = [torch.Generator().manual_seed(first + n) for n in range(self._rows.start, self._rows.stop)]
 
     def _draw(self, sampler: partial[Tensor]) -> Tensor:

@@ -22,7 +22,7 @@ from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, printable
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.tiling import TiledNet
-from gan_ddp.stored.loading import Model
+from gan_ddp.storage.loading import Model
 
 Writer = Callable[[BinaryIO], object]  # Computes a result, and writes it.
 _TRIAL_SIDES = {1: 65, 2: 66, 4: 68, 8: 72, 16: 80, 32: 96, 64: 64, 128: 128, 256: 256}  # Odd multiples of strides.

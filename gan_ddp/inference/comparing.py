@@ -17,9 +17,9 @@ from gan_ddp.inference.output import output_file
 from gan_ddp.inference.sampling import MOST_IN_GRID, draw, require_images, seeded
 from gan_ddp.inference.scoring import Report
 from gan_ddp.inference.sheets import Sheet, require_room
-from gan_ddp.runs.checkpoint_file import list_checkpoints, step_name
-from gan_ddp.runs.journal import read_evaluation
-from gan_ddp.stored.loading import Model
+from gan_ddp.storage.loading import Model
+from gan_ddp.storage.runs.checkpoint_file import list_checkpoints, step_name
+from gan_ddp.storage.runs.journal import read_evaluation
 
 _BEST = "best.pt"
 _NOT_IN_CAPTIONS = ("kid", "density", "coverage", "inception_score", "baseline_")

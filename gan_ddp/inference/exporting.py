@@ -17,9 +17,9 @@ from gan_ddp.contracts import samples_of
 from gan_ddp.errors import UserError, first_line, require_extra
 from gan_ddp.inference.free_sizes import export_with_free_sizes
 from gan_ddp.inference.output import output_file
-from gan_ddp.stored.description import Description
-from gan_ddp.stored.export_file import DESCRIPTION_KEY, encode_export
-from gan_ddp.stored.loading import Model
+from gan_ddp.storage.description import Description
+from gan_ddp.storage.export_file import DESCRIPTION_KEY, encode_export
+from gan_ddp.storage.loading import Model
 
 
 def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from gan_ddp.torch_internals import drop_input_guards
+from gan_ddp.backend.torch_internals import drop_input_guards
 
 
 def export_with_free_sizes(generator: nn.Module, input_channels: int, stride: int) -> ExportedProgram:

@@ -15,7 +15,7 @@ from gan_ddp.inference.latents import Latent, read_latents
 from gan_ddp.inference.sampling import draw, label_of, require_images, seeded
 from gan_ddp.inference.styles import to_styles
 from gan_ddp.inference.video import Video
-from gan_ddp.stored.loading import Model
+from gan_ddp.storage.loading import Model
 
 # Catmull-Rom: rows are the coefficients of 1, t, t^2 and t^3; columns are the four keys around a segment.
 _SPLINE = [[0, 1, 0, 0], [-0.5, 0, 0.5, 0], [1, -2.5, 2, -0.5], [-0.5, 1.5, -1.5, 0.5]]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gan_ddp.contracts import has_style_space
 from gan_ddp.errors import UserError
-from gan_ddp.stored.loading import Model
+from gan_ddp.storage.loading import Model
 
 LATENT_FILE = "latent.safetensors"
 _NOISE_SEED_KEY = "gan_ddp.noise_seed"

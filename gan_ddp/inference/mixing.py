@@ -11,7 +11,7 @@ from gan_ddp.inference.output import output_file
 from gan_ddp.inference.sampling import MOST_IN_GRID, require_images, seeded
 from gan_ddp.inference.sheets import Sheet, require_room
 from gan_ddp.inference.styles import synthesize, to_styles
-from gan_ddp.stored.loading import Model
+from gan_ddp.storage.loading import Model
 
 
 def write_mixing(

@@ -8,7 +8,7 @@ from typing import BinaryIO
 from PIL import Image
 
 from gan_ddp.errors import UserError
-from gan_ddp.replacing import Replacer, draft_beside
+from gan_ddp.files.replacing import Replacer, draft_beside
 
 
 class OutputFolder:

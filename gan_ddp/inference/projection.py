@@ -19,7 +19,7 @@ from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.sampling import require_images
 from gan_ddp.models.backbones import naming_the_mend
 from gan_ddp.models.perceptual import Perceptual
-from gan_ddp.stored.loading import Model
+from gan_ddp.storage.loading import Model
 
 _CANDIDATES, _STARTS = 256, 4
 _MOST_STEPS = 1_000_000

@@ -19,7 +19,7 @@ from gan_ddp.inference.latents import Latent, labels_for, read_latents
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.sheets import Sheet, require_room
 from gan_ddp.inference.styles import synthesize, to_styles
-from gan_ddp.stored.loading import Model
+from gan_ddp.storage.loading import Model
 
 _LARGEST_SEED = 2**32 - 1  # PyTorch's CPU generator ignores the higher bits.
 MOST_SEEDS, MOST_IN_GRID = 10_000_000, 4096

@@ -13,16 +13,16 @@ from gan_ddp.data import TrainingSet, open_data
 from gan_ddp.data.images.decoding import UnusableImage, as_image
 from gan_ddp.data.loading import data_config
 from gan_ddp.data.sources.containers import is_litter
-from gan_ddp.data.sources.origins import Request, locate
 from gan_ddp.data.sources.user_data import is_user_data
 from gan_ddp.data.store.cache import cache_folder
+from gan_ddp.data.store.origins import Request, locate
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
-from gan_ddp.objectives.task import Task
-from gan_ddp.stored.description import Description
-from gan_ddp.stored.loading import Model, load_model, names_a_model
+from gan_ddp.storage.description import Description
+from gan_ddp.storage.loading import Model, load_model, names_a_model
 from gan_ddp.tasks.infogan import Generate
+from gan_ddp.tasks.task import Task
 
 _LARGEST_GUESS = 1024
 _MOST_GENERATED = 1_000_000  # Each is compared with every other.

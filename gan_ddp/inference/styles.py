@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.inference.latents import Latent, labels_for
-from gan_ddp.stored.loading import Model
+from gan_ddp.storage.loading import Model
 
 _STYLES_IN_MEAN = 1024
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from gan_ddp.data import to_float
 from gan_ddp.data.fields.image import to_picture
-from gan_ddp.models.convolution import widen
-from gan_ddp.models.image_sizes import crop_like, pad_to_multiple, round_up
-from gan_ddp.models.layers import per_channel
+from gan_ddp.models.ops.convolution import widen
+from gan_ddp.models.ops.layers import per_channel
+from gan_ddp.models.translation.image_sizes import crop_like, pad_to_multiple, round_up
 
 _LARGEST_INPUT, _LARGEST_OUTPUT = 512, 640  # Sides of a default tile. Memory follows the output's.
 _USUAL_OVERLAP = 32

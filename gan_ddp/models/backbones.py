@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gan_ddp.errors import UserError, require_extra, suggest
+from gan_ddp.files.pickles import load_state_dict
 from gan_ddp.models.soundness import require_finite
-from gan_ddp.pickles import load_state_dict
 
 VGG_DEPTHS = {"vgg19": (2, 2, 4, 4, 4), "vgg16": (2, 2, 3, 3, 3)}  # Convolutions in each stage.
 _RESNET, _DINOV2 = "resnet18.a1_in1k", "facebook/dinov2-small"
@@ -124,22 +124,11 @@ class Dinov2(Backbone):
     _GAINS = (2.1, 2.2, 1.9, 1.7, 1.7)
 
     def __init__(self, stages: list[int], path: Path | None) -> None:
-        require_extra("transformers", "dinov2", "The backbone 'dinov2'")
-        from transformers import Dinov2Model
-        from transformers.utils import logging
-
         super().__init__()
         self.taps = [_DINOV2_BLOCKS[stage] - 1 for stage in stages]
         self.gains = [self._GAINS[stage] for stage in stages]
-        logging.disable_progress_bar()
-        source = _DINOV2 if path is None else str(path if path.is_dir() else path.parent)
-        with _loading("dinov2", path, f"config.json and model.safetensors from huggingface.co/{_DINOV2}"):
-            # The fused attention has no second derivative, which a gradient penalty needs.
-            net, report = Dinov2Model.from_pretrained(
-                source, use_safetensors=True, output_loading_info=True, attn_implementation="eager"
-            )
-            if report["missing_keys"]:
-                raise ValueError("it holds another kind of model")
+        # The fused attention has no second derivative, which a gradient penalty needs.
+        net = load_dinov2(_DINOV2, path, attn_implementation="eager")
         self.patch = net.config.patch_size
         self.embeddings, self.blocks = net.embeddings, net.encoder.layer[: max(self.taps) + 1]
 
@@ -152,6 +141,20 @@ class Dinov2(Backbone):
             outputs.append(tokens := result[0] if isinstance(result, tuple) else result)  # Tuples before version 5.
         patches = [F.layer_norm(outputs[index][:, 1:], tokens.shape[2:]) for index in self.taps]
         return [layer.transpose(1, 2).unflatten(2, (rows, columns)) for layer in patches]
+
+
+def load_dinov2(repository: str, path: Path | None, **options: Any) -> Any:
+    require_extra("transformers", "dinov2", "DINOv2")
+    from transformers import Dinov2Model
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    source = repository if path is None else str(path if path.is_dir() else path.parent)
+    with _loading("dinov2", path, f"config.json and model.safetensors from huggingface.co/{repository}"):
+        net, report = Dinov2Model.from_pretrained(source, use_safetensors=True, output_loading_info=True, **options)
+        if report["missing_keys"]:
+            raise ValueError("it holds another kind of model")
+    return net
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gan_ddp.errors import UserError, require_extra, suggest
 from gan_ddp.models.backbones import build_backbone, imagenet_statistics
-from gan_ddp.models.convolution import widen
+from gan_ddp.models.ops.convolution import widen
 
 _LPIPS_LAYERS = ("relu1_2", "relu2_2", "relu3_3", "relu4_3", "relu5_3")
 _DEFAULT_LAYERS = {"l1": ("conv5_4",), "lpips": _LPIPS_LAYERS}

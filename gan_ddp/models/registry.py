@@ -9,22 +9,9 @@ from torch import nn
 from gan_ddp.config.registry import Registry, is_import_path
 from gan_ddp.config.schema import ROLES, NetConfig, Resolution, simplest
 from gan_ddp.errors import UserError
-from gan_ddp.models import (
-    autoencoder,
-    biggan,
-    cyclegan,
-    dcgan,
-    esrgan,
-    few_photos,
-    infogan,
-    pix2pix,
-    r3gan,
-    sngan,
-    stylegan2,
-    stylegan3,
-    wgan_gp,
-)
 from gan_ddp.models.blueprint import Blueprint
+from gan_ddp.models.generation import biggan, dcgan, few_photos, infogan, r3gan, sngan, stylegan2, stylegan3, wgan_gp
+from gan_ddp.models.translation import autoencoder, cyclegan, esrgan, pix2pix
 
 MODELS: Registry[Blueprint | tuple[nn.Module, nn.Module] | nn.Module] = Registry(
     "model",

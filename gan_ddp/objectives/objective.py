@@ -10,11 +10,11 @@ from gan_ddp.config.schema import ROLES, AugmentConfig, LossConfig, Resolution
 from gan_ddp.contracts import Advancing, AdversarialLoss, advances, input_gradients_of, role_of
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
-from gan_ddp.objectives.augmentation import AUGMENTATIONS
+from gan_ddp.objectives.augment.augmentation import AUGMENTATIONS
 from gan_ddp.objectives.losses import LOSSES
 from gan_ddp.objectives.regularizers import REGULARIZERS
-from gan_ddp.objectives.task import Task
 from gan_ddp.tasks.infogan import Generate
+from gan_ddp.tasks.task import Task
 
 
 class Objective(nn.Module):

@@ -16,13 +16,13 @@ from gan_ddp.contracts import (
     observes_batches,
 )
 from gan_ddp.errors import UserError
-from gan_ddp.objectives.augmentation import Augmentation
-from gan_ddp.objectives.batch import Batch, Result
+from gan_ddp.objectives.augment.augmentation import Augmentation
 from gan_ddp.objectives.losses import NonSaturating
-from gan_ddp.objectives.scene import Scene, split_output
-from gan_ddp.objectives.task import Task
 from gan_ddp.objectives.wrapped import Net, anchor, frozen
+from gan_ddp.tasks.batch import Batch, Result
 from gan_ddp.tasks.infogan import Generate
+from gan_ddp.tasks.scene import Scene, split_output
+from gan_ddp.tasks.task import Task
 
 _DEFAULT_LOSS = NonSaturating()
 

@@ -12,7 +12,7 @@ from gan_ddp.contracts import Side, input_gradients_of
 from gan_ddp.distributed.global_mean import widen
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
-from gan_ddp.objectives.scene import Scene
+from gan_ddp.tasks.scene import Scene
 
 
 class RunningMean(nn.Module):

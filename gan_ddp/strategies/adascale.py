@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from gan_ddp.backend.torch_internals import zero_each_
 from gan_ddp.errors import UserError
 from gan_ddp.strategies.base import StrategySetup, short_name
 from gan_ddp.strategies.ddp import DDPStrategy
-from gan_ddp.torch_internals import zero_each_
 
 
 class Gain:

@@ -8,15 +8,15 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gan_ddp.backend.torch_internals import divide_each_
 from gan_ddp.config.schema import ROLES
 from gan_ddp.distributed.group import Group
-from gan_ddp.objectives.batch import Result
-from gan_ddp.strategies.anatomy import Anatomy
+from gan_ddp.strategies.block_map import BlockMap
 from gan_ddp.strategies.loss_scale import LossScale
 from gan_ddp.strategies.optimizers import OptimizerFactory
 from gan_ddp.strategies.stepping import GuardedOptimizer
 from gan_ddp.strategies.tensors import trained_parameters
-from gan_ddp.torch_internals import divide_each_
+from gan_ddp.tasks.batch import Result
 
 # Computes one micro-batch's loss, weighted so that a rank's losses add up to its mean loss.
 Closure = Callable[[], Result]
@@ -65,7 +65,7 @@ class Strategy(ABC):
     def check(self, run_name: str, micro_batches: int) -> None:  # noqa: B027
         """Refuse a run that this strategy cannot train."""
 
-    def shard(self, role: str, net: nn.Module, anatomy: Anatomy) -> None:
+    def shard(self, role: str, net: nn.Module, block_map: BlockMap) -> None:
         """Leave this rank only its share of a net's weights, on the device."""
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gan_ddp.torch_internals import divide_each_
+from gan_ddp.backend.torch_internals import divide_each_
 
 _FIRST_SCALE = 2.0**14
 _GOOD_UPDATES_BEFORE_GROWTH = 2000

@@ -12,7 +12,7 @@ from gan_ddp.errors import require_extra
 from gan_ddp.strategies.adascale import AdaScaleStrategy
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.ddp import DDPStrategy
-from gan_ddp.strategies.parameter_server import CollectiveServer
+from gan_ddp.strategies.servers.synchronous import CollectiveServer
 from gan_ddp.strategies.zero import ZeroStrategy
 
 
@@ -36,7 +36,7 @@ def _fsdp(world: Group, block_megabytes: NonNegative = 4) -> Strategy:
 
 
 def _rpc(world: Group) -> Strategy:
-    from gan_ddp.strategies.rpc.server import RpcServer
+    from gan_ddp.strategies.servers.rpc import RpcServer
 
     return RpcServer(world)
 
@@ -45,7 +45,7 @@ def _redis(
     world: Group, url: str | None = None, role: Literal["auto", "worker"] = "auto", max_staleness: Count = 8
 ) -> Strategy:
     require_extra("redis", "redis", "strategy.name=redis")
-    from gan_ddp.strategies.redis.launch import take_redis_role
+    from gan_ddp.strategies.servers.redis.launch import take_redis_role
 
     return take_redis_role(world, url, role, max_staleness)
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gan_ddp.backend.torch_internals import norm_of_each
 from gan_ddp.objectives.wrapped import unwrap
-from gan_ddp.torch_internals import norm_of_each
 
 
 def trained_parameters(net: nn.Module) -> dict[str, Tensor]:

@@ -11,9 +11,9 @@ from gan_ddp.config.schema import DataConfig, NonNegative
 from gan_ddp.contracts import call, is_autoencoder, samples_of
 from gan_ddp.data import TrainingSet, open_crops
 from gan_ddp.distributed.group import Group
-from gan_ddp.objectives.batch import Batch
-from gan_ddp.objectives.scene import Scene
+from gan_ddp.tasks.batch import Batch
 from gan_ddp.tasks.fidelity import Backbone, FidelityTask
+from gan_ddp.tasks.scene import Scene
 
 _LIFT = 1024.0  # Keeps the gradients of means above what fp16 can hold.
 

@@ -12,9 +12,9 @@ from gan_ddp.data import TrainingSet, open_unpaired
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
-from gan_ddp.objectives.batch import Batch
-from gan_ddp.objectives.scene import Scene
-from gan_ddp.objectives.task import Task
+from gan_ddp.tasks.batch import Batch
+from gan_ddp.tasks.scene import Scene
+from gan_ddp.tasks.task import Task
 
 
 class Cycle(Task):

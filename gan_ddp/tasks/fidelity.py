@@ -8,11 +8,11 @@ from torch import Tensor
 from gan_ddp import console
 from gan_ddp.data.pixels import are_pictures
 from gan_ddp.errors import UserError
-from gan_ddp.evaluation.fidelity import psnr, ssim
 from gan_ddp.models.backbones import naming_the_mend
+from gan_ddp.models.ops.fidelity import psnr, ssim
 from gan_ddp.models.perceptual import Perceptual
-from gan_ddp.objectives.batch import Batch
-from gan_ddp.objectives.task import Task
+from gan_ddp.tasks.batch import Batch
+from gan_ddp.tasks.task import Task
 
 Backbone = Literal["vgg16", "vgg19", "resnet18", "dinov2"] | None
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from gan_ddp.config.schema import PositiveCount
 from gan_ddp.contracts import call
 from gan_ddp.errors import UserError
-from gan_ddp.objectives.batch import Batch
-from gan_ddp.objectives.task import Task
+from gan_ddp.tasks.batch import Batch
+from gan_ddp.tasks.task import Task
 
 
 class FromNoise(Task):

@@ -8,9 +8,9 @@ from torch import Tensor
 from gan_ddp.config.schema import NonNegative, PositiveCount
 from gan_ddp.contracts import call, makes_guesses
 from gan_ddp.errors import UserError
-from gan_ddp.objectives.batch import Batch
-from gan_ddp.objectives.scene import Scene
+from gan_ddp.tasks.batch import Batch
 from gan_ddp.tasks.generate import FromNoise
+from gan_ddp.tasks.scene import Scene
 
 
 class Generate(FromNoise):

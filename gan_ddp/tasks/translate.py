@@ -9,9 +9,9 @@ from torch.nn.functional import l1_loss
 from gan_ddp.config.schema import DataConfig, NonNegative
 from gan_ddp.data import TrainingSet, open_pairs
 from gan_ddp.distributed.group import Group
-from gan_ddp.objectives.batch import Batch
-from gan_ddp.objectives.scene import Scene
+from gan_ddp.tasks.batch import Batch
 from gan_ddp.tasks.fidelity import Backbone, FidelityTask
+from gan_ddp.tasks.scene import Scene
 
 
 class Translate(FidelityTask):

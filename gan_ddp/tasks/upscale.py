@@ -10,9 +10,9 @@ from gan_ddp.data import TrainingSet, open_crops
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.models.perceptual import Perceptual
-from gan_ddp.objectives.batch import Batch
-from gan_ddp.objectives.scene import Scene
+from gan_ddp.tasks.batch import Batch
 from gan_ddp.tasks.fidelity import Backbone, FidelityTask
+from gan_ddp.tasks.scene import Scene
 
 
 class Upscale(FidelityTask):

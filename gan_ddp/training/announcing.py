@@ -7,7 +7,7 @@ from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import ROLES
 from gan_ddp.data import TrainingSet
 from gan_ddp.errors import listing
-from gan_ddp.runs.checkpoint_file import BEST, step_name
+from gan_ddp.storage.runs.checkpoint_file import BEST, step_name
 from gan_ddp.training.callbacks.scoring import Scorer
 from gan_ddp.training.loop import Loop
 from gan_ddp.training.preflight import Findings
@@ -29,7 +29,7 @@ def introduce(setup: Setup, data: TrainingSet, findings: Findings, loop: Loop) -
     summary = data.summary and f"\n         {data.summary}"
     trained = {name: nets[name] for name in setup.optimizers}
     split = list_dependences(
-        trained, setup.objective, findings.habits, findings.takes_batch_means, config.train, setup.shard
+        trained, setup.objective, findings.behaviour, findings.takes_batch_means, config.train, setup.shard
     )
     terms = [
         f"{name} x{config.loss.terms[name]:g}" if name in config.loss.terms else name

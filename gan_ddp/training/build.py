@@ -12,7 +12,7 @@ from gan_ddp.config.schema import Config
 from gan_ddp.data import Batches, TrainingSet
 from gan_ddp.data.pixels import ordinary_layout
 from gan_ddp.distributed.group import Group
-from gan_ddp.evaluation.calibration import Exercise
+from gan_ddp.evaluation.calibration import TypicalInputs
 from gan_ddp.evaluation.sampling import Probe
 from gan_ddp.strategies.base import StrategySetup
 from gan_ddp.strategies.tensors import whole
@@ -72,11 +72,11 @@ def _fit_to_strategy(setup: Setup, nets: dict[str, nn.Module], findings: Finding
     train, strategy = setup.config.train, setup.strategy
     for net in () if train.channels_last else (*nets.values(), findings.spare_generator):
         cleanup.enter_context(ordinary_layout(net))
-    for name, anatomy in findings.anatomies.items():
+    for name, block_map in findings.block_maps.items():
         if train.recompute:
-            cleanup.enter_context(recomputing(nets[name], anatomy, strategy.shards_weights))
+            cleanup.enter_context(recomputing(nets[name], block_map, strategy.shards_weights))
         if strategy.shards_weights:
-            strategy.shard(name, nets[name], anatomy)
+            strategy.shard(name, nets[name], block_map)
     cleanup.push(lambda failure, *_: None if failure else _update_originals(setup, nets))
 
 
@@ -111,7 +111,7 @@ def _feed(setup: Setup, data: TrainingSet, cleanup: ExitStack) -> Feed:
 def _average(setup: Setup, data: TrainingSet, generator: nn.Module, spare: nn.Module) -> AveragedGenerator:
     train, probe = setup.config.train, Probe(setup.objective.task, data, setup.precision.device)
     # Not a rank's share of the batch, or the average's statistics would depend on the number of ranks.
-    exercise = Exercise(probe, bool(setup.num_classes(data)), train.micro_batch_size or train.batch_size)
+    exercise = TypicalInputs(probe, bool(setup.num_classes(data)), train.micro_batch_size or train.batch_size)
     kind = ShardedAverage if setup.strategy.shards_weights else AveragedGenerator
     return kind(generator, train.batch_size, **dict(setup.config.ema), exercise=exercise, spare=spare)
 

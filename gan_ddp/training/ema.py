@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gan_ddp.backend.torch_internals import copy_on_write, lerp_each_
 from gan_ddp.evaluation.calibration import calibrate, needs_calibration
 from gan_ddp.objectives.wrapped import unwrap
 from gan_ddp.strategies.tensors import is_sharded, local_part, whole
-from gan_ddp.torch_internals import copy_on_write, lerp_each_
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from gan_ddp import console
+from gan_ddp.backend.torch_internals import copy_each_
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import TrainingError
 from gan_ddp.objectives.objective import Objective
 from gan_ddp.strategies.tensors import flat_like, is_sharded, local_part, stored_buffers
-from gan_ddp.torch_internals import copy_each_
 
 _Slot = tuple[nn.Module, str]
 

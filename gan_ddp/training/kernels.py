@@ -14,7 +14,7 @@ from gan_ddp import console
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, first_line
-from gan_ddp.models.blurring import FORMS, Call, Form, by_convolution, using
+from gan_ddp.models.ops.blurring import FORMS, Call, Form, by_convolution, using
 from gan_ddp.training.feed import Shard
 from gan_ddp.training.setup import Setup
 

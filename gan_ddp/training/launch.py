@@ -15,9 +15,9 @@ from gan_ddp.config.loading import load_config
 from gan_ddp.config.schema import ROLES, Config
 from gan_ddp.distributed.world import fail_to_join, join_world
 from gan_ddp.errors import UserError
-from gan_ddp.objectives.task import Task
-from gan_ddp.runs.folder import folder_of
+from gan_ddp.storage.runs.folder import folder_of
 from gan_ddp.strategies.registry import joins_a_run, shares_gpus
+from gan_ddp.tasks.task import Task
 from gan_ddp.training.announcing import conclude, introduce
 from gan_ddp.training.build import assemble
 from gan_ddp.training.callbacks.user import UserCallbacks

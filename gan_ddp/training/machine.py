@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from gan_ddp.backend.tf32 import tf32
+from gan_ddp.backend.torch_internals import cpu_has_bf16
 from gan_ddp.config.schema import TrainConfig
 from gan_ddp.distributed.group import Group
 from gan_ddp.distributed.world import usable_cores
-from gan_ddp.tf32 import tf32
-from gan_ddp.torch_internals import cpu_has_bf16
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

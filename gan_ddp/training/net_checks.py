@@ -6,12 +6,12 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from gan_ddp import console
+from gan_ddp.backend.torch_internals import BatchNorm
 from gan_ddp.config.schema import ROLES, LossConfig
 from gan_ddp.errors import UserError, listing, suggest
 from gan_ddp.models.soundness import require_finite
-from gan_ddp.objectives.task import Task
 from gan_ddp.strategies.tensors import trained_parameters
-from gan_ddp.torch_internals import BatchNorm
+from gan_ddp.tasks.task import Task
 
 _TAKEN = ("g", "d", "objective", "pretraining")  # The logs, the checkpoint and the task use these for other things.
 

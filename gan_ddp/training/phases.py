@@ -16,7 +16,7 @@ from gan_ddp.objectives.operations import (
     Operation,
     PretrainingOperation,
 )
-from gan_ddp.objectives.task import Task
+from gan_ddp.tasks.task import Task
 
 Stage = Literal["g_alone", "d_alone", "adversarial"]  # In the order in which a run goes through them.
 

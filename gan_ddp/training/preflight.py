@@ -15,19 +15,19 @@ from gan_ddp.data.pixels import ordinary_layout
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import TrainingError, UserError, is_out_of_memory, listing, suggest
-from gan_ddp.models import blurring
-from gan_ddp.objectives.batch import Batch, Verdict
+from gan_ddp.models.ops import blurring
 from gan_ddp.objectives.objective import Objective
-from gan_ddp.objectives.scene import split_output
-from gan_ddp.objectives.task import Task
-from gan_ddp.strategies.anatomy import Anatomy, surveying
+from gan_ddp.strategies.block_map import BlockMap, surveying
 from gan_ddp.strategies.tensors import trained_parameters
+from gan_ddp.tasks.batch import Batch, Verdict
+from gan_ddp.tasks.scene import split_output
+from gan_ddp.tasks.task import Task
 from gan_ddp.training.ema import copy_of
 from gan_ddp.training.machine import Precision
 from gan_ddp.training.phases import Phase, plan_phases
 from gan_ddp.training.setup import Setup, build_objective
-from gan_ddp.training.splitting import Habits, watching_habits
-from gan_ddp.training.value_ranges import Ending, check_ranges, ending_of
+from gan_ddp.training.splitting import Behaviour, watching_behaviour
+from gan_ddp.training.value_ranges import Ending, Endings, check_ranges
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
 
@@ -39,9 +39,9 @@ class Findings:
     statistic_names: set[str] = field(default_factory=set)
     task_metrics: list[str] = field(default_factory=list)
     blurs: list[blurring.Call] = field(default_factory=list)
-    anatomies: dict[str, Anatomy] = field(default_factory=dict)
+    block_maps: dict[str, BlockMap] = field(default_factory=dict)
     endings: dict[str, Ending | None] = field(default_factory=dict)
-    habits: dict[str, Habits] = field(default_factory=dict)  # Of each net, and of the "objective".
+    behaviour: dict[str, Behaviour] = field(default_factory=dict)  # Of each net, and of the "objective".
     in_step: list[str] = field(default_factory=list)  # The nets that take the same path on all ranks.
     faults: list[str] = field(default_factory=list)  # The run could go on with them, and would learn badly.
     unreached: list[str] = field(default_factory=list)  # Weights that no loss of the trial depended on.
@@ -62,7 +62,9 @@ def try_out(setup: Setup, data: TrainingSet, nets: dict[str, nn.Module]) -> Find
         raise UserError(f"'loss.terms.{strays[0]}' is no term of this run's task. {suggest(strays[0], known)}")
     is_zoo = setup.is_from_zoo("generator") and setup.objective.task.from_noise
     findings.faults = world.on_leader(lambda: findings.faults + check_ranges(findings.endings, data, loss.name, is_zoo))
-    findings.in_step = [name for name, habits in findings.habits.items() if not world.any(habits.picks_its_path)]
+    findings.in_step = [
+        name for name, behaviour in findings.behaviour.items() if not world.any(behaviour.picks_its_path)
+    ]
     return findings
 
 
@@ -80,7 +82,7 @@ def _try_copies(setup: Setup, data: TrainingSet, originals: dict[str, nn.Module]
     objective.task.adapt(data, setup.shard.batch_size)
     precision.place(objective)
     findings, G, task = Findings(nets["generator"]), nets["generator"], objective.task
-    findings.anatomies = {name: Anatomy() for name in setup.optimizers if is_sharded or config.train.recompute}
+    findings.block_maps = {name: BlockMap() for name in setup.optimizers if is_sharded or config.train.recompute}
 
     class WatchedBatch(Batch):
         def mean(self, values: Tensor) -> Tensor:
@@ -94,13 +96,13 @@ def _try_copies(setup: Setup, data: TrainingSet, originals: dict[str, nn.Module]
         findings.blurs = stack.enter_context(blurring.recording())
         phases = plan_phases(nets, objective, config.train.model_copy(update={"d_steps": 1, "d_warmup_steps": 0}))
         batch = prepared(task, G, replace(bare))
-        with precision.autocast():
-            _first_pass(task, nets, phases, batch, findings)
+        with precision.autocast(), Endings() as endings:
+            _first_pass(task, nets, phases, batch, findings, endings)
         with torch.no_grad():
             findings.task_metrics = list(task.metrics(task.infer(G, batch), batch))
-        with watching_habits(objective, precision.device) as findings.habits["objective"]:
+        with watching_behaviour(objective, precision.device) as findings.behaviour["objective"]:
             _run_phases(phases, nets, objective, bare, precision, findings)
-        findings.habits["objective"].batch_norms = 0  # Those of the nets were counted too.
+        findings.behaviour["objective"].batch_norms = 0  # Those of the nets were counted too.
     for weight in G.parameters() if is_sharded else ():
         weight.data = weight.new_empty(0)  # The average will bring its own shards.
     return findings
@@ -149,8 +151,10 @@ def explaining_failure(latest: Callable[[], Batch], num_classes: int) -> Iterato
         ) from error
 
 
-def _first_pass(task: Task, nets: dict[str, nn.Module], phases: list[Phase], batch: Batch, findings: Findings) -> None:
-    with watching_habits(nets["generator"], batch.reals.device) as findings.habits["generator"]:
+def _first_pass(
+    task: Task, nets: dict[str, nn.Module], phases: list[Phase], batch: Batch, findings: Findings, endings: Endings
+) -> None:
+    with watching_behaviour(nets["generator"], batch.reals.device) as findings.behaviour["generator"]:
         fakes = split_output(output := task.generate(nets["generator"], batch))[0]
     if not isinstance(fakes, Tensor):
         raise UserError(f"The generator gave a {type(fakes).__name__}. It must give samples, or (samples, dict).")
@@ -159,12 +163,12 @@ def _first_pass(task: Task, nets: dict[str, nn.Module], phases: list[Phase], bat
         is_permuted = len(real) == 3 and made[1:] == real[:2] != real[1:]
         mend = "Yield floats with their channels first" if is_permuted else "Check data.resolution and data.channels"
         raise UserError(f"The generator makes samples of shape {made}, but the data's are {real}. {mend}.")
-    with watching_habits(nets["discriminator"], batch.reals.device) as findings.habits["discriminator"]:
+    with watching_behaviour(nets["discriminator"], batch.reals.device) as findings.behaviour["discriminator"]:
         result = task.discriminate(nets["discriminator"], fakes.to(batch.reals.dtype), batch)
-    ending = next(filter(None, map(ending_of, Verdict.of(result, len(fakes)).heads)), None)
-    findings.endings = {"generator": ending_of(fakes), "discriminator": ending}
+    ending = next(filter(None, map(endings.of.get, Verdict.of(result, len(fakes)).heads)), None)
+    findings.endings = {"generator": endings.of.get(fakes), "discriminator": ending}
     for phase in (each for each in phases if each.net not in ROLES):
-        with watching_habits(nets[phase.net], batch.reals.device) as findings.habits[phase.net]:
+        with watching_behaviour(nets[phase.net], batch.reals.device) as findings.behaviour[phase.net]:
             phase.operation(replace(batch, fakes=output))
 
 
@@ -181,8 +185,8 @@ def _run_phases(
     reached: dict[str, set[str]] = {role: set() for role in nets}
     for phase in phases:
         with ExitStack() as stack:
-            for role, anatomy in findings.anatomies.items():
-                stack.enter_context(surveying(nets[role], anatomy))
+            for role, block_map in findings.block_maps.items():
+                stack.enter_context(surveying(nets[role], block_map))
             given = objective.task.prepare(nets["generator"], replace(batch))
             with precision.autocast():
                 loss, statistics = phase.operation(given)

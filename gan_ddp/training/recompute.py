@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from gan_ddp.backend.torch_internals import BatchNorm
 from gan_ddp.contracts import takes_parts
-from gan_ddp.strategies.anatomy import Anatomy
-from gan_ddp.torch_internals import BatchNorm
+from gan_ddp.strategies.block_map import BlockMap
 
 _LISTS = nn.Sequential | nn.ModuleList | nn.ModuleDict
 
 
 @contextmanager
-def recomputing(net: nn.Module, anatomy: Anatomy, sharded: bool) -> Iterator[None]:
+def recomputing(net: nn.Module, block_map: BlockMap, sharded: bool) -> Iterator[None]:
     """Results, random numbers and buffers stay as they would be without it."""
     with ExitStack() as changes:
-        for block in _outermost_blocks(net, anatomy):
+        for block in _outermost_blocks(net, block_map):
             changes.enter_context(_overridden(block, "forward", partial(_forward, block, block.forward)))
         # What is left is mostly the inside of one block, which halves if real and fake pass apart. But spectral norm
         # would then iterate twice, and a sharded net's whole gradient would wait for the second pass.
@@ -43,16 +43,16 @@ def _overridden(module: nn.Module, name: str, value: Any) -> Iterator[None]:
         attributes.update(own)
 
 
-def _outermost_blocks(module: nn.Module, anatomy: Anatomy, prefix: str = "") -> Iterator[nn.Module]:
+def _outermost_blocks(module: nn.Module, block_map: BlockMap, prefix: str = "") -> Iterator[nn.Module]:
     for name, child in module.named_children():
         # A second `forward` runs no hooks: neither the older spectral norm's, nor those that synchronise batch norm.
-        is_block = anatomy.is_block(prefix + name) and not (
+        is_block = block_map.is_block(prefix + name) and not (
             hasattr(child, "weight_orig") or isinstance(child, BatchNorm)
         )
         if is_block and next(child.parameters(), None) is not None and not _has_list_of_blocks(child):
             yield child
         else:
-            yield from _outermost_blocks(child, anatomy, f"{prefix}{name}.")
+            yield from _outermost_blocks(child, block_map, f"{prefix}{name}.")
 
 
 def _has_list_of_blocks(module: nn.Module) -> bool:

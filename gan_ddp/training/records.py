@@ -13,15 +13,15 @@ from gan_ddp.config.stored import to_plain, to_yaml
 from gan_ddp.data import TrainingSet
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
-from gan_ddp.evaluation.calibration import Exercise, needs_calibration
+from gan_ddp.evaluation.calibration import TypicalInputs, needs_calibration
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
 from gan_ddp.evaluation.sampling import Probe
-from gan_ddp.runs.checkpoint_writer import CheckpointWriter
-from gan_ddp.runs.data_record import record_files
-from gan_ddp.runs.folder import RunFolder, folder_of
-from gan_ddp.runs.journal import Journal
-from gan_ddp.runs.resuming import check_changes, digest_references
-from gan_ddp.stored.fine_tuning import initialise_from
+from gan_ddp.storage.fine_tuning import initialise_from
+from gan_ddp.storage.runs.checkpoint_writer import CheckpointWriter
+from gan_ddp.storage.runs.data_record import record_files
+from gan_ddp.storage.runs.folder import RunFolder, folder_of
+from gan_ddp.storage.runs.journal import Journal
+from gan_ddp.storage.runs.resuming import check_changes, digest_references
 from gan_ddp.strategies.registry import joins_a_run
 from gan_ddp.training.callbacks.checkpointing import Checkpointer
 from gan_ddp.training.callbacks.pace import Pace
@@ -103,7 +103,7 @@ class Records:
         self._previewer.try_pass(G)
         if self.scorer:
             self.scorer.evaluator.try_block(G)
-        if isinstance(exercise, Exercise) and needs_calibration(G):
+        if isinstance(exercise, TypicalInputs) and needs_calibration(G):
             with private_randomness(0, self._group.device):
                 exercise.probe.task.generate(G, next(exercise.batches(G)))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gan_ddp import console
-from gan_ddp.config.loading import Precedent, Request
+from gan_ddp.config.loading import Inherited, Request
 from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes, read_recipe
 from gan_ddp.config.registry import import_paths, is_import_path
 from gan_ddp.config.schema import ROLES, Config, ModelConfig
@@ -14,11 +14,11 @@ from gan_ddp.config.stored import flatten, to_plain
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, listing
 from gan_ddp.models.registry import IMPLIED
-from gan_ddp.runs.checkpoint_file import read_header
-from gan_ddp.runs.folder import folder_of
-from gan_ddp.runs.resuming import without_launch_keys
-from gan_ddp.stored.description import Description, require_trust
-from gan_ddp.stored.loading import read_model
+from gan_ddp.storage.description import Description, require_trust
+from gan_ddp.storage.loading import read_model
+from gan_ddp.storage.runs.checkpoint_file import read_header
+from gan_ddp.storage.runs.folder import folder_of
+from gan_ddp.storage.runs.resuming import without_launch_keys
 from gan_ddp.strategies.registry import joins_a_run
 from gan_ddp.tasks import TASKS
 
@@ -32,8 +32,8 @@ def settle(config: Config, world: Group, own_nets: Collection[str] = ()) -> Conf
     request = replace(Request.of(config), has_own_nets=bool(set(own_nets) & set(ROLES)))
     stored = world.on_leader(lambda: (read_header(folder_of(config)) or {}).get("config"))
     if stored is None:
-        precedent = world.on_leader(lambda: _of_model(config, request, "generator" in own_nets))
-        return world.together(lambda: request.resolve(precedent))
+        inherited = world.on_leader(lambda: _of_model(config, request, "generator" in own_nets))
+        return world.together(lambda: request.resolve(inherited))
     if _is_of_another_recipe(stored, request.recipe, config):  # All of it is then a change, to be taken or refused.
         return world.together(request.resolve)
     return world.together(lambda: _resumed(stored, config, request))
@@ -49,7 +49,7 @@ def _check_file_names(config: Config) -> None:
 
 def _resumed(stored: dict[str, Any], config: Config, request: Request) -> Config:
     """A run goes on with the values that it has, whatever today's recipes and defaults say."""
-    resumed = request.resolve(Precedent(settings=[without_launch_keys(stored)], is_whole=True))
+    resumed = request.resolve(Inherited(settings=[without_launch_keys(stored)], is_whole=True))
     for path in sorted(import_paths(resumed) - import_paths(config)):
         require_trust(path, config.run.trust_code)
     if resumed.run.init_from is not None:  # What followed from that model is no override of the user's.
@@ -62,7 +62,7 @@ def _resumed(stored: dict[str, Any], config: Config, request: Request) -> Config
             "data": shape,
         }
         recipe = resumed.run.recorded_recipe
-        config = request.resolve(Precedent(recipe if recipe in list_recipes() else None, [followed]))
+        config = request.resolve(Inherited(recipe if recipe in list_recipes() else None, [followed]))
     elif request.has_own_nets:
         config = request.resolve()
     if config.run.recorded_recipe == resumed.run.recorded_recipe:
@@ -96,20 +96,20 @@ def _say_what_is_kept(asked: dict[str, Any], resumed: dict[str, Any]) -> None:
         console.say(f"The run keeps its own {listing(kept)}. An override changes a setting.")
 
 
-def _of_model(config: Config, request: Request, own_generator: bool) -> Precedent:
+def _of_model(config: Config, request: Request, own_generator: bool) -> Inherited:
     if config.run.init_from is None or own_generator:
-        return Precedent()
+        return Inherited()
     try:
         model = read_model(config.run.init_from).description
     except UserError:
         if joins_a_run(config.strategy):  # It gets its weights from the server.
-            return Precedent()
+            return Inherited()
         raise
-    precedent = Precedent() if model.supplied else _follow(_as_config(model), _recipe_for(model), config, request)
-    if precedent.settings:
-        recipe = f", and the recipe {precedent.recipe}" if precedent.recipe else ""
+    inherited = Inherited() if model.supplied else _follow(_as_config(model), _recipe_for(model), config, request)
+    if inherited.settings:
+        recipe = f", and the recipe {inherited.recipe}" if inherited.recipe else ""
         console.say(f"The nets and their size follow from {config.run.init_from}{recipe}, unless you have set them.")
-    return precedent
+    return inherited
 
 
 def _as_config(model: Description) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def _as_config(model: Description) -> dict[str, Any]:
     }
 
 
-def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request: Request) -> Precedent:
+def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request: Request) -> Inherited:
     """A user who chose a recipe or a model keeps it, and only the same model takes the stored one's arguments."""
     name, task = stored["model"]["name"], stored["task"]
     is_dcgan = name == ModelConfig().name  # Which a user's file implies, as does the default recipe for other nets.
@@ -136,7 +136,7 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
     names_others = names_others or request.sets("model.name") or config.model.generator is not None
     if chosen := names_others or (is_dcgan and request.file is not None):
         if name != config.model.of("generator").name:
-            return Precedent()
+            return Inherited()
     else:
         require_trust(name, config.run.trust_code)
 
@@ -156,7 +156,7 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
         elif is_import_path(task["name"]):
             require_trust(task["name"], config.run.trust_code or task["name"] == config.task.name)
             settings.append({"task": task})
-    return Precedent(recipe=recipe if recipe in list_recipes() and not chosen else None, settings=settings)
+    return Inherited(recipe=recipe if recipe in list_recipes() and not chosen else None, settings=settings)
 
 
 def _recipe_for(model: Description) -> str | None:

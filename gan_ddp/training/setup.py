@@ -16,13 +16,13 @@ from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, suggest
 from gan_ddp.models.registry import check_model, with_implied_arguments
 from gan_ddp.objectives.objective import Objective
-from gan_ddp.objectives.task import Task
-from gan_ddp.runs.checkpoint_file import read_header
-from gan_ddp.runs.folder import RunFolder, folder_of
+from gan_ddp.storage.runs.checkpoint_file import read_header
+from gan_ddp.storage.runs.folder import RunFolder, folder_of
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.optimizers import OptimizerFactory, optimizer_factory
 from gan_ddp.strategies.registry import build_strategy
 from gan_ddp.tasks import build_task
+from gan_ddp.tasks.task import Task
 from gan_ddp.training.feed import Shard
 from gan_ddp.training.machine import Precision, tuned
 from gan_ddp.training.memory import explaining_exhaustion, require_room

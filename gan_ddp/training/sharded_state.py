@@ -8,31 +8,31 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from gan_ddp.distributed.group import Group
-from gan_ddp.runs.checkpoint_file import net_key
-from gan_ddp.runs.folder import RunFolder, writing
-from gan_ddp.runs.spool import ALIGNMENT, Spool, release_spooled
-from gan_ddp.strategies.anatomy import tensors_in
+from gan_ddp.storage.runs.checkpoint_file import net_key
+from gan_ddp.storage.runs.disk_buffer import ALIGNMENT, DiskBuffer, release_pages
+from gan_ddp.storage.runs.folder import RunFolder, writing
+from gan_ddp.strategies.block_map import tensors_in
 from gan_ddp.strategies.tensors import is_sharded, shard_like, whole
 
 
 def gather_state(state: dict[str, Any], group: Group, folder: Path) -> dict[str, Any]:
     """All ranks call this. The leader gets a copy with whole tensors, which lie in `folder` and not in memory."""
 
-    def open_spool() -> Spool:
+    def open_buffer() -> DiskBuffer:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            return Spool(folder, sum(each.numel() * each.element_size() + ALIGNMENT for each in tensors_in(state)))
+            return DiskBuffer(folder, sum(each.numel() * each.element_size() + ALIGNMENT for each in tensors_in(state)))
 
     def keep(tensor: Tensor) -> Tensor | None:
         tensor = whole(tensor)
-        return spool.keep(tensor) if spool else None
+        return buffer.keep(tensor) if buffer else None
 
     def seal() -> None:
-        assert spool is not None
+        assert buffer is not None
         with writing(folder):
-            spool.seal()
+            buffer.seal()
 
-    spool = group.together(lambda: open_spool() if group.is_leader else None)
+    buffer = group.together(lambda: open_buffer() if group.is_leader else None)
     gathered = apply_to_collection(state, Tensor, keep)
     group.on_leader(seal)
     return gathered
@@ -55,7 +55,7 @@ class HeldCheckpoint:
             self._tensors.append(tensor)
             return _Ticket(len(self._tensors) - 1, tensor.shape)
 
-        self.outline = group.on_leader(lambda: apply_to_collection(folder.acquire(spooled=True), Tensor, ticket))
+        self.outline = group.on_leader(lambda: apply_to_collection(folder.acquire(on_disk=True), Tensor, ticket))
 
     def deal(self, nets: dict[str, nn.Module]) -> dict[str, Any]:
         """The checkpoint, with whatever belongs to a sharded weight sharded like it. This can be done once."""
@@ -72,7 +72,7 @@ class HeldCheckpoint:
 
     def _redeem(self, ticket: _Ticket, like: Tensor | None = None) -> Tensor | None:
         tensor = self._tensors[ticket.number].clone() if self._group.is_leader else None
-        release_spooled()
+        release_pages()
         if like is not None and is_sharded(like) and like.shape == ticket.shape:
             return shard_like(like, tensor)
         return self._group.share(tensor)

@@ -14,9 +14,9 @@ from gan_ddp.data import Samples
 from gan_ddp.distributed.batch_norm import synchronised
 from gan_ddp.distributed.draws import Draws, derive_seed, reseed
 from gan_ddp.distributed.group import Group
-from gan_ddp.objectives.batch import Batch, Result
 from gan_ddp.objectives.objective import Objective
 from gan_ddp.strategies.base import Gradients, Strategy
+from gan_ddp.tasks.batch import Batch, Result
 from gan_ddp.training.ema import AveragedGenerator
 from gan_ddp.training.feed import Feed
 from gan_ddp.training.guards import SkipGuard

@@ -1,28 +1,34 @@
 """Nets and data whose ranges of values do not fit. Such a run would raise no error, and learn badly."""
 
 import math
-import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from gan_ddp import console
+from gan_ddp.backend.torch_internals import OperatorMode
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.data import TrainingSet
 from gan_ddp.data.pixels import are_pictures
 from gan_ddp.evaluation.sampling import spread_indices
 
+aten = torch.ops.aten
 _BOUNDS = {
-    **dict.fromkeys(("Sigmoid", "Hardsigmoid", "Softmax"), (0, 1)),
-    **dict.fromkeys(("LogSigmoid", "LogSoftmax"), (-math.inf, 0)),
-    "Tanh": (-1, 1),
-    "Relu": (0, math.inf),
+    **dict.fromkeys((aten.sigmoid, aten.sigmoid_), ("Sigmoid", 0, 1)),
+    **dict.fromkeys((aten.hardsigmoid, aten.hardsigmoid_), ("Hardsigmoid", 0, 1)),
+    **dict.fromkeys((aten.tanh, aten.tanh_), ("Tanh", -1, 1)),
+    **dict.fromkeys((aten.relu, aten.relu_), ("Relu", 0, math.inf)),
+    aten._softmax: ("Softmax", 0, 1),
+    aten._log_softmax: ("LogSoftmax", -math.inf, 0),
+    aten.log_sigmoid_forward: ("LogSigmoid", -math.inf, 0),
 }
-_KEEPS_BOUNDS = re.compile(
-    r"\w*View|Reshape\w*|(Uns|S)queeze|Permute|Transpose|T|Select|Slice|Clone|ToCopy|Mean|\w*Pool\w*"
-)
+_KEEP_BOUNDS = {  # As every view does.
+    *(aten.clone, aten._to_copy, aten._unsafe_view, aten.mean, aten.avg_pool2d, aten._adaptive_avg_pool2d),
+    *(aten.max_pool2d_with_indices, aten.adaptive_max_pool2d),
+}
 _ITEMS_LOOKED_AT = 32
 _SLACK = 0.1  # Resampling overshoots a little.
 
@@ -33,14 +39,20 @@ class Ending(NamedTuple):
     high: float
 
 
-def ending_of(output: Tensor) -> Ending | None:
-    """The function that bounds a net's output. The graph tells, where a young net's small values would not."""
-    node = output.grad_fn
-    while node is not None:
-        if (function := node.name().partition("Backward")[0]) in _BOUNDS:
-            return Ending(function, *_BOUNDS[function])
-        node = node.next_functions[0][0] if _KEEPS_BOUNDS.fullmatch(function) else None
-    return None
+class Endings(OperatorMode):
+    """Follows the operators that bound a tensor's values. A young net's small values would not show them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.of = WeakTensorKeyDictionary()
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        kind, first = operator.overloadpacket, result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, Tensor):
+            keeps = operator.is_view or kind in _KEEP_BOUNDS
+            self.of[first] = Ending(*_BOUNDS[kind]) if kind in _BOUNDS else self.of.get(args[0]) if keeps else None
+        return result
 
 
 def check_ranges(endings: dict[str, Ending | None], data: TrainingSet, loss: str, is_zoo: bool) -> list[str]:

@@ -11,7 +11,7 @@ from picture_files import encoded, greys, named, write_files
 from gan_ddp import UserError, load_dataset
 from gan_ddp.cli import prepare
 from gan_ddp.data import cache_root
-from gan_ddp.data.images import framing
+from gan_ddp.data.fields import framing
 from gan_ddp.data.store import store
 
 FILES = {"cat/a.bmp": encoded(10, format="BMP"), "cat/b.png": 20, "dog/c.png": 30}

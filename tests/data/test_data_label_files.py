@@ -5,7 +5,7 @@ import pytest
 from picture_files import greys, named, write_files
 
 from gan_ddp import UserError, load_dataset
-from gan_ddp.data.sources.labels.tables import read_table
+from gan_ddp.data.sources.labels.tables import parse_table
 
 IMAGES = {"a.png": 10, "more/b c.png": 20, unicodedata.normalize("NFD", "été.png"): 30}
 EXPECTED = {10: "cat", 20: "dog", 30: "café"}
@@ -29,6 +29,10 @@ SAME_AS_CLEAN = {
     "bare names": CSV.replace("more/", "").replace("a.png", "a"),
     "pasted twice": CSV + CSV,
 }
+
+
+def read_table(*arguments):
+    return parse_table(*arguments).rows
 
 
 @pytest.mark.parametrize("variant", SAME_AS_CLEAN)

@@ -20,7 +20,7 @@ from picture_files import encoded, png, write_files
 
 from gan_ddp import UserError, load_dataset
 from gan_ddp.data import limits
-from gan_ddp.data.images import framing
+from gan_ddp.data.fields import framing
 from gan_ddp.data.sources import parquet_files
 from gan_ddp.data.store import scanning
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from gan_ddp.data import to_float
-from gan_ddp.evaluation.fidelity import HIGHEST_PSNR, psnr, ssim
+from gan_ddp.models.ops.fidelity import HIGHEST_PSNR, psnr, ssim
 
 
 def noisy_pair(shape, seed=0):

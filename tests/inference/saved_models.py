@@ -10,9 +10,9 @@ from torch import nn
 from gan_ddp.cli.main import main
 from gan_ddp.config.schema import Config
 from gan_ddp.models import get_model
-from gan_ddp.runs.checkpoint_file import write_checkpoint
-from gan_ddp.stored.description import Description
-from gan_ddp.stored.loading import Model
+from gan_ddp.storage.description import Description
+from gan_ddp.storage.loading import Model
+from gan_ddp.storage.runs.checkpoint_file import write_checkpoint
 
 PETS = ["cat", "dog", "fox"]
 

@@ -11,7 +11,7 @@ from torch import nn
 from gan_ddp.data import to_float, to_uint8
 from gan_ddp.errors import UserError
 from gan_ddp.inference.applying import apply_model
-from gan_ddp.models import cyclegan, esrgan
+from gan_ddp.models.translation import cyclegan, esrgan
 
 CPU = torch.device("cpu")
 

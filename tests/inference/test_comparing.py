@@ -10,8 +10,8 @@ from saved_models import PETS, command, latent, levels, read_png, save_run
 import gan_ddp
 from gan_ddp.data import to_float
 from gan_ddp.models import get_model
-from gan_ddp.stored.description import Description
-from gan_ddp.stored.export_file import encode_export
+from gan_ddp.storage.description import Description
+from gan_ddp.storage.export_file import encode_export
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from gan_ddp.errors import UserError
-from gan_ddp.models import esrgan
-from gan_ddp.stored.esrgan_weights import recognise
+from gan_ddp.models.translation import esrgan
+from gan_ddp.storage.importers.esrgan import recognise
 
 WIDTH, GROWTH, BLOCKS = 6, 4, 2
 LAYOUTS = {

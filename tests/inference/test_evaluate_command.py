@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from saved_models import PETS, command, save_run
 
-from gan_ddp.runs.checkpoint_file import read_checkpoint, write_checkpoint
+from gan_ddp.storage.runs.checkpoint_file import read_checkpoint, write_checkpoint
 
 METRICS = {"frechet_distance", "kid", "precision", "recall", "density", "coverage", "sliced_wasserstein"}
 

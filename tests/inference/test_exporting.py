@@ -4,14 +4,15 @@ import sys
 
 import onnxruntime
 import pytest
+import safetensors.torch
 import torch
 from saved_models import PETS, command, inputs, save_run
 
 import gan_ddp
 from gan_ddp.models import list_models
 from gan_ddp.models.registry import MODELS
-from gan_ddp.stored.export_file import encode_export, read_export
-from gan_ddp.stored.loading import load_model
+from gan_ddp.storage.export_file import encode_export
+from gan_ddp.storage.loading import load_model
 
 ARCHITECTURES = list({MODELS.find(name): name for name in reversed(list_models())}.values())
 
@@ -75,7 +76,7 @@ def test_tied_strided_and_huge_weights_survive_half_precision(tmp_path):
     kernel = torch.arange(16.0).view(2, 2, 2, 2).contiguous(memory_format=torch.channels_last)
     state = {"kernel": kernel, "tied": kernel, "huge": torch.full((2, 2), 1e6)}
     (tmp_path / "model.safetensors").write_bytes(encode_export(load_model(tmp_path).description, state, half=True))
-    torch.testing.assert_close(read_export(tmp_path / "model.safetensors")[1], state, check_dtype=False)
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "model.safetensors"), state, check_dtype=False)
 
 
 @pytest.mark.parametrize(

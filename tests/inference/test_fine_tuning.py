@@ -4,7 +4,7 @@ from saved_models import PETS, command, save_run, varied_nets
 from torch import nn
 
 from gan_ddp.errors import UserError
-from gan_ddp.stored.fine_tuning import freeze_first_layers, initialise_from
+from gan_ddp.storage.fine_tuning import freeze_first_layers, initialise_from
 
 NAMES = ["dcgan", "wgan_gp", "sngan", "biggan", "stylegan2", "r3gan"]
 
@@ -70,7 +70,7 @@ def test_a_model_of_which_nothing_fits_is_refused(name, width, tmp_path):
 
 
 def test_matching_classes_imports_a_stored_path_only_when_trusted(tmp_path):
-    save_run(tmp_path, "gan_ddp.models.dcgan:build", PETS)
+    save_run(tmp_path, "gan_ddp.models.generation.dcgan:build", PETS)
     with pytest.raises(UserError, match=r"run\.trust_code=true"):
         initialise_from(str(tmp_path), *varied_nets(classes="ab", width=4), ["a", "b"], False)
 

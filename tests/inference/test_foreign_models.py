@@ -9,7 +9,7 @@ from launching import latest, metrics, start
 from saved_models import command, levels, read_png
 
 import gan_ddp
-from gan_ddp.stored.loading import read_model
+from gan_ddp.storage.loading import read_model
 
 NVIDIA = {
     "plain": lambda: (files.stylegan2((16, 16, 16, 8)), files.critic((16, 16, 16, 8))),

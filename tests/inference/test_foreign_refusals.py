@@ -13,8 +13,8 @@ import torch
 
 import gan_ddp
 from gan_ddp.errors import UserError
-from gan_ddp.stored.fine_tuning import initialise_from
-from gan_ddp.stored.loading import read_model
+from gan_ddp.storage.fine_tuning import initialise_from
+from gan_ddp.storage.loading import read_model
 
 
 class Call:

@@ -13,9 +13,9 @@ from gan_ddp.inference.latents import Latent
 from gan_ddp.inference.sampling import parse_seeds
 from gan_ddp.inference.styles import to_styles
 from gan_ddp.models.perceptual import Perceptual
-from gan_ddp.runs.checkpoint_file import read_checkpoint, write_checkpoint
-from gan_ddp.runs.pictures import save_png
-from gan_ddp.stored.loading import Model, load_model
+from gan_ddp.storage.loading import Model, load_model
+from gan_ddp.storage.runs.checkpoint_file import read_checkpoint, write_checkpoint
+from gan_ddp.storage.runs.pictures import save_png
 
 
 def test_seeds_are_numbers_and_inclusive_ranges():

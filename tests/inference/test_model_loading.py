@@ -10,8 +10,8 @@ from saved_models import PETS, command, inputs, save_run
 
 import gan_ddp
 from gan_ddp.errors import UserError
-from gan_ddp.runs.checkpoint_file import read_checkpoint, write_checkpoint
-from gan_ddp.stored import loading
+from gan_ddp.storage import loading
+from gan_ddp.storage.runs.checkpoint_file import read_checkpoint, write_checkpoint
 
 STORED = Path(__file__).with_name("stored")
 CHECKPOINT = "checkpoints/step-00000010.pt"
@@ -60,7 +60,7 @@ def test_a_pretrained_name_is_not_hidden_by_a_data_folder_of_that_name(tmp_path,
 @pytest.mark.parametrize("file", [CHECKPOINT, "export.safetensors"])
 def test_an_import_path_is_followed_only_when_trusted(file, tmp_path, monkeypatch, capsys):
     module = tmp_path / "strangers_nets.py"
-    module.write_text("from gan_ddp.models.dcgan import build\n")
+    module.write_text("from gan_ddp.models.generation.dcgan import build\n")
     monkeypatch.syspath_prepend(tmp_path)
     original = save_run(tmp_path, "strangers_nets:build").generator
     assert command("export", tmp_path, "--out", tmp_path / "export.safetensors", "--trust-code") == 0

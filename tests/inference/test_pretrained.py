@@ -2,7 +2,7 @@ import torch
 
 import gan_ddp
 from gan_ddp.data import to_float
-from gan_ddp.stored.loading import PRETRAINED, read_model
+from gan_ddp.storage.loading import PRETRAINED, read_model
 
 
 def test_fashion_is_small_and_has_its_recipe():

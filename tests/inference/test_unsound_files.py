@@ -16,7 +16,7 @@ from launching import Job
 from saved_models import command, save_run
 
 from gan_ddp.cli.main import main
-from gan_ddp.pickles import check_pickle
+from gan_ddp.files.pickles import check_pickle
 
 DEEP = b"\x80\x02})" + b"\x85" * 300_000 + b"K\x01s."
 DOUBLING = b"\x80\x02})" + b"2\x86" * 64 + b"K\x01s."  # A key whose hash would visit 2^64 values.

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gan_ddp.models import autoencoder_layers
+from gan_ddp.models.translation import autoencoder_layers
 
 
 def conv(layer, x):

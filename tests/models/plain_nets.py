@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gan_ddp.models.biggan import ConditionalNorm, SelfAttention
+from gan_ddp.models.generation.biggan import ConditionalNorm, SelfAttention
 
 
 def stock(layer, x):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from launching import assert_identical, assert_same_weights, latest, narrowed
 
 import gan_ddp
-from gan_ddp.models import blurring
+from gan_ddp.models.ops import blurring
 from gan_ddp.training import kernels
 
 FILTERS = [
@@ -57,7 +57,7 @@ def test_the_triton_kernel_compiles_for_an_h100():
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from gan_ddp.models.blurring_triton import kernel
+    from gan_ddp.models.ops.blurring_triton import kernel
 
     values = [65, 65, 128, 4, 1 / 16, 1, 1, triton.language.float32, 512]
     constants = dict(zip(kernel.arg_names[3:], values, strict=True))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from gan_ddp.models import get_model
-from gan_ddp.models.convolution import conv2d
+from gan_ddp.models.ops.convolution import conv2d
 
 
 def size(net):

@@ -6,7 +6,7 @@ from zoo_cases import latents_and_labels, penalised_loss, small_nets
 from gan_ddp.errors import UserError
 from gan_ddp.models import get_model
 from gan_ddp.models.backbones import build_backbone
-from gan_ddp.models.projected import RandomProjection
+from gan_ddp.models.generation.projected import RandomProjection
 
 
 def size(parameters):

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from gan_ddp.errors import UserError
 from gan_ddp.inference.free_sizes import export_with_free_sizes
-from gan_ddp.models import esrgan, get_model, pix2pix
+from gan_ddp.models import get_model
+from gan_ddp.models.translation import esrgan, pix2pix
 
 NARROW = {"width": 6, "multipliers": [1, 2], "blocks": 1, "latent_channels": 3}
 CASES = {

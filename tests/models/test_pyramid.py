@@ -12,7 +12,7 @@ from zoo_cases import latents_and_labels, penalised_loss, small_nets
 from gan_ddp.config.schema import sides
 from gan_ddp.errors import UserError
 from gan_ddp.models import get_model
-from gan_ddp.models.pyramid import pyramid
+from gan_ddp.models.generation.pyramid import pyramid
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ from zoo_cases import latents_and_labels, small_nets
 from gan_ddp import load_config
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.models import get_model
-from gan_ddp.models.stylegan3_filters import FilteredLeakyReLU
-from gan_ddp.objectives.augmentation import AdaptiveAugmentation
-from gan_ddp.objectives.batch import Batch
+from gan_ddp.models.generation.stylegan3_filters import FilteredLeakyReLU
+from gan_ddp.objectives.augment.augmentation import AdaptiveAugmentation
 from gan_ddp.objectives.objective import advance
 from gan_ddp.objectives.operations import DiscriminatorOperation, GeneratorOperation
+from gan_ddp.tasks.batch import Batch
 
 
 @pytest.mark.parametrize(

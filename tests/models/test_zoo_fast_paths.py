@@ -10,8 +10,8 @@ from plain_nets import PLAIN, filter_down, filter_only, filter_up
 from torch.utils._python_dispatch import TorchDispatchMode
 from zoo_cases import latents_and_labels, penalised_loss, small_nets
 
-from gan_ddp.models import convolution, resampling
-from gan_ddp.models.convolution import conv2d
+from gan_ddp.models.ops import convolution, resampling
+from gan_ddp.models.ops.convolution import conv2d
 
 
 def random(*shape):

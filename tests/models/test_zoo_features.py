@@ -5,10 +5,10 @@ import torch
 from zoo_cases import latents_and_labels, small_nets
 
 from gan_ddp.models import get_model
-from gan_ddp.models.biggan import SelfAttention
-from gan_ddp.models.layers import tapered_widths
-from gan_ddp.models.r3gan import Block
-from gan_ddp.models.resnet import weighted_layers
+from gan_ddp.models.generation.biggan import SelfAttention
+from gan_ddp.models.generation.r3gan import Block
+from gan_ddp.models.generation.resnet import weighted_layers
+from gan_ddp.models.ops.layers import tapered_widths
 
 
 def test_widths_halve_above_the_taper():

@@ -6,7 +6,7 @@ import torch
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
-from gan_ddp.objectives.augmentation import AUGMENTATIONS
+from gan_ddp.objectives.augment.augmentation import AUGMENTATIONS
 
 SURE, UNSURE = torch.ones(10), torch.tensor([9.0] * 7 + [-0.1] * 3)  # Mean signs of 1 and 0.4.
 

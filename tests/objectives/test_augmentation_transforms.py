@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from gan_ddp.config.schema import sides
 from gan_ddp.distributed.draws import Draws
 from gan_ddp.errors import UserError
-from gan_ddp.objectives import ada
-from gan_ddp.objectives.ada_warp import warp
-from gan_ddp.objectives.augmentation import AUGMENTATIONS
+from gan_ddp.objectives.augment import ada
+from gan_ddp.objectives.augment.ada_warp import warp
+from gan_ddp.objectives.augment.augmentation import AUGMENTATIONS
 
 FULL = {"noise": {}, "diffaugment": {}, "ada": {"probability": 0.8, "groups": list(ada.GROUPS)}}
 each_augmentation = pytest.mark.parametrize("name", FULL)

@@ -22,7 +22,7 @@ from PIL import Image
 import gan_ddp
 from gan_ddp.cli.main import main
 from gan_ddp.distributed.group import Group
-from gan_ddp.stored.loading import read_model
+from gan_ddp.storage.loading import read_model
 from gan_ddp.training.settling import settle
 
 COMMON = (

@@ -6,9 +6,9 @@ from toys import sabotage
 
 from gan_ddp.config.schema import ROLES
 from gan_ddp.distributed.world import join_world
-from gan_ddp.objectives.batch import Result
 from gan_ddp.strategies.adascale import AdaScaleStrategy
 from gan_ddp.strategies.base import StrategySetup
+from gan_ddp.tasks.batch import Result
 
 
 def check_gain(independent):

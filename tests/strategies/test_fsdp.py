@@ -15,7 +15,7 @@ import gan_ddp
 from gan_ddp.config.loading import list_recipes
 from gan_ddp.distributed.world import join_world
 from gan_ddp.errors import TrainingError, UserError
-from gan_ddp.runs.spool import Spool
+from gan_ddp.storage.runs.disk_buffer import DiskBuffer
 from gan_ddp.strategies.tensors import is_sharded, local_part, whole
 from gan_ddp.training import sharded_state
 from gan_ddp.training.build import bare_trainer
@@ -202,14 +202,14 @@ def test_one_rank_may_shard_too_and_runs_eagerly_in_place_of_compiled(tmp_path):
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")  # noqa: PTH110
 def test_a_spool_gives_back_what_it_kept_and_tells_of_a_full_disk_at_the_end(tmp_path):
     tensors = [torch.randn(3, 5).T, torch.tensor(7), torch.randn(9).bfloat16(), torch.empty(0, 2), torch.rand(3) > 0.5]
-    spool = Spool(tmp_path, 1000)
-    kept = [spool.keep(each) for each in tensors]
-    spool.seal()
+    buffer = DiskBuffer(tmp_path, 1000)
+    kept = [buffer.keep(each) for each in tensors]
+    buffer.seal()
     torch.testing.assert_close(kept, tensors, rtol=0, atol=0)
     assert not list(tmp_path.iterdir())
 
-    spool = Spool(tmp_path, 10**6)
-    spool._file = open("/dev/full", "wb")  # noqa: PTH123, SIM115
-    spool.keep(torch.ones(10**5))
+    buffer = DiskBuffer(tmp_path, 10**6)
+    buffer._file = open("/dev/full", "wb")  # noqa: PTH123, SIM115
+    buffer.keep(torch.ones(10**5))
     with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
-        spool.seal()
+        buffer.seal()

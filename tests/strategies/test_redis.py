@@ -12,7 +12,7 @@ import redis
 from launching import free_port, latest, metrics, narrowed, saved_steps, start, wait_until
 from toys import sabotage
 
-from gan_ddp.strategies.redis import link
+from gan_ddp.strategies.servers.redis import link
 
 PASSWORD = "s3cret-word"
 ENDLESS = "train.steps=1000000"

@@ -10,7 +10,7 @@ import yaml
 from launching import start, train
 
 import gan_ddp
-from gan_ddp.runs.checkpoint_file import FORMAT_VERSION
+from gan_ddp.storage.runs.checkpoint_file import FORMAT_VERSION
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -11,7 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from gan_ddp import load_config
 from gan_ddp.config.stored import to_yaml
-from gan_ddp.runs.journal import Journal
+from gan_ddp.storage.runs.journal import Journal
 
 GRID = torch.zeros(3, 4, 4, dtype=torch.uint8)
 TRAINING = ["loss/d", "loss/g", "augment/p", "penalty/r1", "penalty/path_length"]

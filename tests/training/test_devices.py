@@ -1,6 +1,6 @@
 """What a GPU needs. Each test runs on the CPU too, so that on CUDA only the device is new."""
 
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from itertools import islice
 
 import pytest
@@ -13,7 +13,7 @@ from gan_ddp.config.loading import list_recipes
 from gan_ddp.data import Batches
 from gan_ddp.distributed.group import Group
 from gan_ddp.distributed.world import join_world
-from gan_ddp.models import blurring
+from gan_ddp.models.ops import blurring
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.ddp import DDPStrategy
 from gan_ddp.training import build
@@ -43,10 +43,11 @@ def test_a_step_runs_on_the_meta_device(recipe, monkeypatch):
     with build.bare_trainer(config, world) as trainer:
         for scale in strategy.loss_scales.values():
             scale.enabled = True
+        logged = {}
+        monkeypatch.setattr(trainer.statistics, "add", lambda values, *_, **__: logged.update(values))
         trainer.train_step(12)  # The lazy regularisers are due too.
-    sums = trainer.statistics._sums
-    assert {"loss/d", "loss/g", "grad_norm/d", "grad_norm/g"} <= {name for names in sums for name in names}
-    assert all(values.is_meta for values in sums.values())
+    assert {"loss/d", "loss/g", "grad_norm/d", "grad_norm/g"} <= logged.keys()
+    assert all(value.is_meta for value in logged.values())
 
 
 @pytest.mark.cuda
@@ -75,12 +76,13 @@ def test_the_device_reaches_the_same_weights_however_the_batch_is_split(tmp_path
 
 
 @contextmanager
-def never_waiting(device):
-    with ExitStack() as stack:
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("error")
-            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+def refusing_to_wait_for_the_gpu():
+    """The meta device checks the same for eager steps where there is none."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
         yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def random_backbone(recipe, folder):
@@ -109,9 +111,10 @@ def step_eagerly_and_replayed(recipe, device, options):
             if replay:
                 Replayer(trainer, config.train, all_ours=True).start()  # It raises unless they match eager ones.
             list(islice(trainer.steps(), 6))
-            with never_waiting(device):
-                list(islice(trainer.steps(), 6))
-        assert trainer.replayed and trainer.step == 24
+            if device == "cuda":
+                with refusing_to_wait_for_the_gpu():
+                    list(islice(trainer.steps(), 6))
+        assert trainer.replayed and trainer.step == (24 if device == "cuda" else 12)
         assert trainer.statistics.means(world)["skipped_updates"] == 0
 
 

@@ -1,7 +1,7 @@
 from launching import Job
 
+from gan_ddp.cli.doctor import examination, fast_paths
 from gan_ddp.cli.main import main
-from gan_ddp.doctor import examination, fast_paths
 
 
 def quickly(broken):

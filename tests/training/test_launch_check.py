@@ -9,14 +9,13 @@ from launching import TOY, Job, narrowed
 
 import gan_ddp
 from gan_ddp.distributed.world import join_world
-from gan_ddp.models import convolution
 from gan_ddp.training.build import bare_trainer
 from gan_ddp.training.phases import plan_phases
-from gan_ddp.training.replay import rehearsal as rehearsing
+from gan_ddp.training.replay import tracer as rehearsing
 from gan_ddp.training.replay.comparison import folded
 from gan_ddp.training.replay.freezing import NotReplayable, require_no_host_work
 from gan_ddp.training.replay.program import Program, aten
-from gan_ddp.training.replay.rehearsal import Rehearsal
+from gan_ddp.training.replay.tracer import Tracer
 
 
 @contextmanager
@@ -25,15 +24,15 @@ def traced(recipe, *options, device="cpu"):
     config = gan_ddp.load_config(recipe, [*(narrowed(recipe) if recipe else TOY), "train.reuse_fakes=false", *options])
     with join_world(device) as world, bare_trainer(config, world) as trainer:
         phases = plan_phases(trainer.nets, trainer.objective, config.train)
-        rehearsal = Rehearsal(trainer, [replace(each, new_reals=True) for each in phases if each.name == "g"], True)
-        rehearsal.run_eagerly()
-        rehearsal.trace()
-        yield rehearsal
+        tracer = Tracer(trainer, [replace(each, new_reals=True) for each in phases if each.name == "g"], True)
+        tracer.run_eagerly()
+        tracer.trace()
+        yield tracer
 
 
-def expect_to_find(rehearsal, prefix, factor):
+def expect_to_find(tracer, prefix, factor):
     """The replayed gradients whose names start so come out wrong by a factor."""
-    (update,) = rehearsal.updates
+    (update,) = tracer.updates
     gradients, play = [each for name, each in update._by_name.items() if name.startswith(prefix)], update.play
 
     def faulty():
@@ -43,7 +42,7 @@ def expect_to_find(rehearsal, prefix, factor):
 
     update.play = faulty
     with pytest.raises(NotReplayable, match=f"phase g differ from the eager update's: {prefix}"):
-        rehearsal.check()
+        tracer.check()
     update.play = play
 
 
@@ -69,9 +68,9 @@ def round_transposed_convolutions_otherwise(program):
     ],
 )
 def test_a_fault_in_one_small_gradient_is_found(recipe, precision, prefix, factor):
-    with traced(recipe, f"train.precision={precision}") as rehearsal:
-        assert rehearsal.check() == 0
-        expect_to_find(rehearsal, prefix, factor)
+    with traced(recipe, f"train.precision={precision}") as tracer:
+        assert tracer.check() == 0
+        expect_to_find(tracer, prefix, factor)
 
 
 @pytest.mark.parametrize(
@@ -82,20 +81,19 @@ def test_a_fault_in_one_small_gradient_is_found(recipe, precision, prefix, facto
         ("wgan_gp", "fp32", "blocks.0.norm2.norm.bias"),  # Its biases before batch norm have only noise.
     ],
 )
-def test_rounding_passes_and_hides_no_fault(monkeypatch, recipe, precision, prefix):
-    monkeypatch.setattr(convolution, "_is_cpu_halving", lambda *_: False)  # As on a GPU.
-    with traced(recipe, f"train.precision={precision}") as rehearsal:
-        round_transposed_convolutions_otherwise(*rehearsal.programs)
-        assert rehearsal.check() > 0
-        assert len(rehearsal._expected) > 1, "one run was enough, so this shows nothing"
-        expect_to_find(rehearsal, prefix, 0)
+def test_rounding_passes_and_hides_no_fault(recipe, precision, prefix):
+    with traced(recipe, f"train.precision={precision}") as tracer:
+        round_transposed_convolutions_otherwise(*tracer.programs)
+        assert tracer.check() > 0
+        assert len(tracer._expected) > 1, "one run was enough, so this shows nothing"
+        expect_to_find(tracer, prefix, 0)
 
 
 def find_a_fault_in_a_graph():
-    with traced("stylegan2_ada", "train.precision=bf16", device="cuda") as rehearsal:
-        rehearsal.capture()
-        rehearsal.check()
-        expect_to_find(rehearsal, "mapping", 0)
+    with traced("stylegan2_ada", "train.precision=bf16", device="cuda") as tracer:
+        tracer.capture()
+        tracer.check()
+        expect_to_find(tracer, "mapping", 0)
 
 
 @pytest.mark.cuda
@@ -112,11 +110,11 @@ def test_every_element_of_a_large_tensor_counts():
 
 def test_eager_backward_passes_stay_on_the_programs_thread():
     """Or cuDNN would tune each convolution twice, and perhaps differently."""
-    with traced(None) as rehearsal:
+    with traced(None) as tracer:
         seen = []
-        weight = next(rehearsal.parts["generator"].parameters())
+        weight = next(tracer.parts["generator"].parameters())
         weight.register_hook(lambda _: seen.append(torch.autograd.is_multithreading_enabled()))
-        rehearsal.run_eagerly()
+        tracer.run_eagerly()
     assert seen == [False]
 
 
@@ -144,5 +142,5 @@ def test_a_constant_on_the_cpu_is_no_work():
 
 def test_work_on_the_cpu_is_never_captured(monkeypatch):
     monkeypatch.setattr(rehearsing, "capture", lambda _: None)
-    with traced(None) as rehearsal, pytest.raises(NotReplayable, match="on a CPU tensor"):
-        rehearsal.capture()
+    with traced(None) as tracer, pytest.raises(NotReplayable, match="on a CPU tensor"):
+        tracer.capture()

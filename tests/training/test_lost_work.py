@@ -18,7 +18,8 @@ from toys import sabotage
 import gan_ddp
 from gan_ddp.cli.main import main
 from gan_ddp.evaluation import distances
-from gan_ddp.runs.folder import append
+from gan_ddp.evaluation.sampling import Probe
+from gan_ddp.storage.runs.folder import append
 
 SCORED = [*TOY, "eval={every: 2, samples: 16}", "checkpoint.every=3", "log.sample_every=2", "train.steps=8"]
 
@@ -140,17 +141,13 @@ def disturbed_evaluation(argv, at, deed):
 
     def slowly(scorer, run):
         def crawl(*_):
-            if run.rank == run.world_size - 1:
+            if run.group.rank == run.group.size - 1:
                 os.kill(os.getpid(), getattr(signal, deed)) if deed.startswith("SIG") else 1 / 0
             time.sleep(0.3)
-            return extract(*_)
+            return generate(*_)
 
         if run.step == at:
-            extract, scorer.evaluator._extract, scorer.evaluator.sample_count = (
-                scorer.evaluator._extract,
-                crawl,
-                10**5,
-            )
+            generate, Probe.outputs, scorer.evaluator.sample_count = Probe.outputs, crawl, 10**5
         score(scorer, run)
 
     Scorer.on_step = slowly

@@ -23,7 +23,7 @@ from torch import nn
 
 import gan_ddp
 from gan_ddp.distributed.world import join_world
-from gan_ddp.objectives.batch import Batch
+from gan_ddp.tasks.batch import Batch
 from gan_ddp.training.build import bare_trainer
 from gan_ddp.training.callbacks.profiling import count_calls
 from gan_ddp.training.replay import Replayer, update

@@ -57,7 +57,7 @@ class Lopsided(torch.nn.Module):
     """A statistic that falls steadily on rank 0, and on rank 1 rises so that the mean stalls from step 4."""
 
     def forward(self, scene):
-        position = scene.batch.draws._position
+        position = scene.batch.draws.position
         step = position[1] if len(position) > 1 else 0
         return torch.tensor(100.0 - step if os.environ["RANK"] == "0" else 100.0 + max(step - 6, -step))
 

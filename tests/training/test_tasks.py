@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import gan_ddp
 from examples import inpainting
-from gan_ddp.objectives.batch import Verdict
+from gan_ddp.tasks.batch import Verdict
 
 INPAINTING = [*TOY, *inpainting.__doc__.partition("train.py")[2].split(), "model.args.width=2", "train.precision=fp64"]
 

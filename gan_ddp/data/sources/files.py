@@ -28,10 +28,6 @@ _FOREIGN_SUFFIXES = (
 )
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
-
-
 @dataclass(frozen=True)
 class Wanted:
     """Which files of a container are items."""

@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from gan_ddp import console
 from gan_ddp.config.schema import DataConfig
 from gan_ddp.data.sources.containers import expand_home
-from gan_ddp.data.sources.origins import Origin
 from gan_ddp.data.store import store
+from gan_ddp.data.store.origins import Origin
 from gan_ddp.data.store.scanning import Preparation
 from gan_ddp.data.store.store import Store
 from gan_ddp.errors import UserError

@@ -17,7 +17,7 @@ from gan_ddp.data.limits import large_images_in_turn, memory_for
 from gan_ddp.data.sources.source import NO_LABEL, Source
 from gan_ddp.data.store.index import RECORD, Index
 from gan_ddp.distributed.world import usable_cores
-from gan_ddp.errors import UserError, printable
+from gan_ddp.errors import UserError, list_some
 
 _CHUNK, _CHUNK_BYTES = 32, 2**24
 EXAMPLES = 16  # Enough items to judge the rest by.
@@ -121,11 +121,6 @@ def _stop_if_many(faults: dict[int, str], total: int) -> None:
             verdict = f"Too many images are damaged or unusable (at least {len(faults):,} of {total:,})"
         listed = list_some([faults[index] for index in sorted(faults)], 10)
         raise UserError(f"{verdict}. Repair or remove them:{listed}")
-
-
-def list_some(lines: Sequence[str], limit: int) -> str:
-    more = [f"and {len(lines) - limit:,} more"] if len(lines) > limit else []
-    return "".join(f"\n  {printable(line, one_line=True)}" for line in [*lines[:limit], *more])
 
 
 _Outcome = tuple[T, np.ndarray] | str | None  # Pixels and a digest; why there are none; or a wait for the scale.

@@ -15,17 +15,17 @@ import numpy as np
 from pydantic import TypeAdapter
 from rich.filesize import decimal
 
+from gan_ddp.config.migrations import migrate_prepared
 from gan_ddp.config.schema import spelled
 from gan_ddp.data.fields import Frame
+from gan_ddp.data.fields.framing import Framing
 from gan_ddp.data.images.decoding import RawImage, UnusableImage
-from gan_ddp.data.images.framing import Framing
 from gan_ddp.data.images.scale import Ranges, as_ranges
 from gan_ddp.data.sources.source import Labels, Source
 from gan_ddp.data.store.index import RECORD, Index
 from gan_ddp.data.store.pixel_file import CHECKS, DAMAGE, INDEX, PIXELS, PixelFile, read_check, read_index, write_checks
 from gan_ddp.data.store.scanning import EXAMPLES, Preparation, decoding_threads, digest_of, examples_of, scan
 from gan_ddp.errors import UserError
-from gan_ddp.migrations import migrate_prepared
 
 VERSION = 2  # Raise it when the layout changes, or when decoding gives other values.
 MANIFEST = "gan_ddp_data.json"

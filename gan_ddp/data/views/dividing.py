@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from gan_ddp.config.schema import DataConfig
 from gan_ddp.data.sources.containers import expand_home, without_shared_folders
-from gan_ddp.data.sources.origins import Request, locate
 from gan_ddp.data.sources.splits import HELD_OUT, split_beside
 from gan_ddp.data.store.cache import cache_folder, open_store
+from gan_ddp.data.store.origins import Request, locate
 from gan_ddp.data.store.scanning import Preparation
 from gan_ddp.data.store.store import Store
 from gan_ddp.data.views.user_columns import UserColumn

@@ -4,9 +4,8 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from gan_ddp.data.store.scanning import list_some
 from gan_ddp.data.views.dividing import Aligned, Selection
-from gan_ddp.errors import UserError
+from gan_ddp.errors import UserError, list_some
 
 _LISTED = 10
 

@@ -9,19 +9,18 @@ import numpy as np
 
 from gan_ddp.config.schema import DataConfig, sides, spelled
 from gan_ddp.data.fields import Array, Field, Image
+from gan_ddp.data.fields.framing import Framing
 from gan_ddp.data.images.decoding import note_enlarging
-from gan_ddp.data.images.framing import Framing
 from gan_ddp.data.sources.files import Wanted
-from gan_ddp.data.sources.origins import Origin, Request, locate
 from gan_ddp.data.sources.user_data import UserData, is_user_data
 from gan_ddp.data.store.cache import cache_folder
-from gan_ddp.data.store.scanning import list_some
+from gan_ddp.data.store.origins import Origin, Request, locate
 from gan_ddp.data.views.dividing import Aligned, Division, Selection, Side, divide, open_side
 from gan_ddp.data.views.layouts import advice_for_pairs, domain_pattern, has_domains
 from gan_ddp.data.views.matching import pair_by_stem, require_fitting_sizes, without_faults
 from gan_ddp.data.views.patches import Cropping, Degradation, Patches
 from gan_ddp.data.views.user_columns import UserColumn, UserItems
-from gan_ddp.errors import UserError
+from gan_ddp.errors import UserError, list_some
 
 
 def pairs(config: DataConfig, dataset: Any) -> Patches:

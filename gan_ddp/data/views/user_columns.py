@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from gan_ddp.data.fields import Frame
+from gan_ddp.data.fields.framing import Framing
 from gan_ddp.data.images.decoding import UnusableImage
-from gan_ddp.data.images.framing import Framing
 from gan_ddp.data.sources.user_data import UserData
 from gan_ddp.errors import UserError
 

@@ -11,13 +11,13 @@ import torch
 
 from gan_ddp.config.schema import DataConfig, simplest
 from gan_ddp.data.fields import Field, Image, Label
+from gan_ddp.data.fields.framing import Framing
 from gan_ddp.data.images.decoding import note_enlarging
-from gan_ddp.data.images.framing import Framing
 from gan_ddp.data.sources.containers import expand_home
 from gan_ddp.data.sources.files import Wanted
-from gan_ddp.data.sources.origins import Request, locate
 from gan_ddp.data.sources.user_data import UserData, is_user_data
 from gan_ddp.data.store.cache import cache_folder, find_store, open_store
+from gan_ddp.data.store.origins import Request, locate
 from gan_ddp.data.store.store import MANIFEST, Store
 from gan_ddp.data.training_set import Indices, Samples, TrainingSet
 from gan_ddp.data.views.dividing import choose_share, held_out_stores, stems_of

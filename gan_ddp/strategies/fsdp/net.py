@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from gan_ddp.strategies.anatomy import Anatomy, tensors_in
-from gan_ddp.torch_internals import finish_sharded_backward, is_view
+from gan_ddp.backend.torch_internals import finish_sharded_backward, is_view
+from gan_ddp.strategies.block_map import BlockMap, tensors_in
 
 
 class ShardedNet:
@@ -18,12 +18,12 @@ class ShardedNet:
     A block with `least_bytes` of weights is gathered on its own, and a smaller one with the block around it.
     """
 
-    def __init__(self, net: nn.Module, anatomy: Anatomy, mesh: DeviceMesh, device: torch.device, least_bytes: float):
+    def __init__(self, net: nn.Module, block_map: BlockMap, mesh: DeviceMesh, device: torch.device, least_bytes: float):
         self._root, self._held = cast(FSDPModule, net), False
         unsharded = {
             weight
             for name, weight in net.named_parameters()
-            if name in anatomy.loose or weight.ndim == 0 or not weight.requires_grad
+            if name in block_map.loose or weight.ndim == 0 or not weight.requires_grad
         }
         for tensor in (*unsharded, *net.buffers()):
             tensor.data = tensor.data.to(device)
@@ -36,7 +36,7 @@ class ShardedNet:
             size = sum(weight.nbytes for weight in own)
             del own
             size += sum(shard(f"{name}.{key}".lstrip("."), child) for key, child in module.named_children())
-            if name and (not anatomy.is_block(name) or size < max(least_bytes, 1)):
+            if name and (not block_map.is_block(name) or size < max(least_bytes, 1)):
                 return size
             module.register_forward_hook(_copy_views)
             module.register_forward_hook(self._watch_backward)

@@ -12,8 +12,8 @@ from torch.profiler import record_function
 from gan_ddp import console
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
-from gan_ddp.strategies.anatomy import Anatomy
 from gan_ddp.strategies.base import Closure, Outcome, add_statistics, gradient_or_zeros
+from gan_ddp.strategies.block_map import BlockMap
 from gan_ddp.strategies.ddp import DDPStrategy
 from gan_ddp.strategies.fsdp.net import ShardedNet
 from gan_ddp.strategies.fsdp.optimizer import LocalOptimizer, treats_rows_apart
@@ -30,18 +30,18 @@ class FSDPStrategy(DDPStrategy):
         self._mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, world.tensors), world.device.type)
         self._sharded: list[ShardedNet] = []
 
-    def shard(self, role: str, net: nn.Module, anatomy: Anatomy) -> None:
+    def shard(self, role: str, net: nn.Module, block_map: BlockMap) -> None:
         if any(isinstance(module, torch.jit.ScriptModule) for module in net.modules()):
             raise UserError(f"The {role} holds TorchScript, which fsdp cannot shard. Pass plain modules, or use zero.")
         sizes = {name: weight.numel() for name, weight in trained_parameters(net).items()}
-        loose = {name: size for name, size in sizes.items() if name in anatomy.loose}
+        loose = {name: size for name, size in sizes.items() if name in block_map.loose}
         if (share := sum(loose.values()) / sum(sizes.values())) > 0.1:
             console.warn(
                 f"{share:.0%} of the {role}'s weights, such as {max(loose, key=loose.__getitem__)}, stay whole on "
                 "every rank: they are tied, changed by a forward, or used outside a call of the net."
             )
         self.group.broadcast_([*net.parameters(), *net.buffers()])
-        self._sharded.append(ShardedNet(net, anatomy, self._mesh, self.group.device, self._block_bytes))
+        self._sharded.append(ShardedNet(net, block_map, self._mesh, self.group.device, self._block_bytes))
 
     def wrap(self, net: nn.Module) -> nn.Module:
         """A sharded net is its own wrapper."""

@@ -12,9 +12,9 @@ from torch import Tensor
 from gan_ddp import console
 from gan_ddp.contracts import Stateful
 from gan_ddp.errors import UserError, first_line, listing
-from gan_ddp.evaluation.calibration import Exercise, Inputs
-from gan_ddp.runs.checkpoint_file import FURTHER_NET, net_key
-from gan_ddp.runs.checkpoint_writer import CheckpointWriter
+from gan_ddp.evaluation.calibration import Inputs, TypicalInputs
+from gan_ddp.storage.runs.checkpoint_file import FURTHER_NET, net_key
+from gan_ddp.storage.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.strategies.tensors import stored_buffers
 from gan_ddp.training.callbacks.scoring import Scorer
 from gan_ddp.training.ema import AveragedGenerator
@@ -145,7 +145,7 @@ class Checkpointer:
                 loop.with_average(ema.calibrate)
         state: dict[str, Any] = {name: part.state_dict() for name, part in self._shared.items()}
         if sharded := loop.trainer.strategy.shards_weights:
-            self._wait(loop)  # One spool on the disk at a time.
+            self._wait(loop)  # One buffer on the disk at a time.
             state = gather_state(state, group, loop.path / "checkpoints")
         own: dict[str, Any] = {name: part.state_dict() for name, part in self._local.items()}
         # What equals the leader's is in the shared state already, and a pool of images is large.
@@ -173,7 +173,7 @@ class Checkpointer:
 def _calibration_inputs(ema: AveragedGenerator) -> Inputs:
     """Those with which a loader can calibrate the average. There are none if that takes the data, or data is lost."""
     with suppress(Exception):  # Nothing may keep the training state from the disk.
-        if isinstance(ema.exercise, Exercise) and ema.exercise.is_portable:
+        if isinstance(ema.exercise, TypicalInputs) and ema.exercise.is_portable:
             return ema.exercise.inputs(ema.net)
     return []
 

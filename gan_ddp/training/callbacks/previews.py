@@ -11,8 +11,8 @@ from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.evaluation.health import collapse_warning
 from gan_ddp.evaluation.memorisation import MOST_PHOTOS, NearestPhotos
 from gan_ddp.evaluation.sampling import Probe, spread_indices
-from gan_ddp.runs.journal import Journal
-from gan_ddp.runs.pictures import make_grid, side_by_side
+from gan_ddp.storage.runs.journal import Journal
+from gan_ddp.storage.runs.pictures import make_grid, side_by_side
 from gan_ddp.training.callbacks.reporting import warn
 from gan_ddp.training.loop import Loop
 

@@ -7,7 +7,7 @@ import torch
 
 from gan_ddp import console
 from gan_ddp.evaluation.health import DominanceWatch
-from gan_ddp.runs.journal import Journal
+from gan_ddp.storage.runs.journal import Journal
 from gan_ddp.strategies.base import short_name
 from gan_ddp.training.callbacks.scoring import Scorer
 from gan_ddp.training.loop import Loop

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gan_ddp.torch_internals import release_failed_capture
+from gan_ddp.backend.torch_internals import release_failed_capture
 from gan_ddp.training.replay.update import Update
 
 

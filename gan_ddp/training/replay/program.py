@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from gan_ddp.torch_internals import one_fake_mode
+from gan_ddp.backend.torch_internals import one_fake_mode
 
 aten = torch.ops.aten
 Values = dict[fx.Node, Tensor]

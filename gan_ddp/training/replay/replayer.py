@@ -12,7 +12,7 @@ from gan_ddp.errors import UserError, first_line, is_out_of_memory
 from gan_ddp.training.loop import Loop
 from gan_ddp.training.phases import plan_phases
 from gan_ddp.training.replay.freezing import Attributes, NotReplayable
-from gan_ddp.training.replay.rehearsal import Rehearsal, parts_of
+from gan_ddp.training.replay.tracer import Tracer, parts_of
 from gan_ddp.training.trainer import Trainer
 
 
@@ -80,30 +80,30 @@ class Replayer:
         phases = [
             each for each in plan_phases(trainer.nets, trainer.objective, config) if stages_left & set(each.stages)
         ]
-        rehearsal = self._group.together(
-            lambda: Rehearsal(trainer, phases, self._all_ours) if trainer.feed.shard.size else None
+        tracer = self._group.together(
+            lambda: Tracer(trainer, phases, self._all_ours) if trainer.feed.shard.size else None
         )
         autotuning = ", while cuDNN autotunes" * (self._on_cuda and not config.deterministic)
-        stages: dict[str, Callable[[Rehearsal], None]] = {
-            f"Running each update eagerly{autotuning}": Rehearsal.run_eagerly,
-            "Tracing the updates": Rehearsal.trace,
+        stages: dict[str, Callable[[Tracer], None]] = {
+            f"Running each update eagerly{autotuning}": Tracer.run_eagerly,
+            "Tracing the updates": Tracer.trace,
         }
         if config.compile:
-            stages["Compiling them, which takes minutes unless torch's cache has them"] = Rehearsal.compile
+            stages["Compiling them, which takes minutes unless torch's cache has them"] = Tracer.compile
         if self._on_cuda and config.replay is not False:
-            stages["Capturing them as CUDA graphs"] = Rehearsal.capture
+            stages["Capturing them as CUDA graphs"] = Tracer.capture
         reason: str | None
         for doing, stage in stages.items():
-            if stage is Rehearsal.capture and self._group.any(bool(rehearsal and rehearsal.communicates)):
+            if stage is Tracer.capture and self._group.any(bool(tracer and tracer.communicates)):
                 reason = "the ranks take a mean together inside an update, which is not captured"
                 if config.replay is True or not config.compile:
                     return reason
                 console.say(f"Updates run compiled, without CUDA graphs: {reason}.")
                 break
             with console.stage(doing):
-                if reason := self._first_reason(partial(self._attempt, stage, rehearsal)):
+                if reason := self._first_reason(partial(self._attempt, stage, tracer)):
                     return reason
-        trainer.replayed = {update.phase.name: update for update in rehearsal.updates} if rehearsal else {}
+        trainer.replayed = {update.phase.name: update for update in tracer.updates} if tracer else {}
         if reason := self._first_reason(self._run_trial):
             return reason
         error = max(self._group.gather(self.largest_error))
@@ -123,14 +123,14 @@ class Replayer:
             return f"beside their graphs, no memory is left for sampling and scoring ({first_line(error)})"
         return None
 
-    def _attempt(self, stage: Callable[[Rehearsal], None], rehearsal: Rehearsal | None) -> str | None:
-        if rehearsal is None:  # A server computes no gradients.
+    def _attempt(self, stage: Callable[[Tracer], None], tracer: Tracer | None) -> str | None:
+        if tracer is None:  # A server computes no gradients.
             return None
         try:
             with self._trainer.synchronising():
-                stage(rehearsal)
-            if rehearsal.programs:
-                self.largest_error = rehearsal.check()
+                stage(tracer)
+            if tracer.programs:
+                self.largest_error = tracer.check()
         except NotReplayable as error:
             return str(error)
         except Exception as error:  # Tracer, compiler and driver each have errors of their own.

@@ -39,10 +39,10 @@ class Tape:
 class RecordingDraws(Draws):
     def __init__(self, tape: Tape, *args: Any) -> None:
         super().__init__(*args)
-        self._tape, self._root = tape, len(self._position)
+        self._tape, self._root = tape, len(self.position)
 
     def _draw(self, sampler: partial[Tensor]) -> Tensor:
-        self._tape.calls.append(_Call(sampler, self._generator, self._position[self._root :]))
+        self._tape.calls.append(_Call(sampler, self._generator, self.position[self._root :]))
         return super()._draw(sampler)
 
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from gan_ddp.backend.torch_internals import add_each_
 from gan_ddp.data import Samples
-from gan_ddp.objectives.batch import Batch
 from gan_ddp.strategies.base import Gradients
 from gan_ddp.strategies.tensors import flat_like
-from gan_ddp.torch_internals import add_each_
+from gan_ddp.tasks.batch import Batch
 from gan_ddp.training.phases import Phase
 from gan_ddp.training.replay.comparison import Entry, Outcome, folded
 from gan_ddp.training.replay.program import Program, Values

@@ -11,7 +11,7 @@ from gan_ddp.data.sources.containers import Container, tidy_name
 from gan_ddp.data.sources.labels.tables import Row, Table, parse_table, table_error
 from gan_ddp.data.sources.labels.values import Label, class_of
 from gan_ddp.data.sources.source import Labels
-from gan_ddp.data.store.scanning import list_some
+from gan_ddp.errors import list_some
 
 PARQUET_TABLE = "metadata.parquet"
 _OTHER_TABLE = re.compile(r"(?i)(label|metadata|annotation|^train\b)[^/]*\.(csv|tsv|json|jsonl|xlsx?|parquet)$")

@@ -41,10 +41,6 @@ class Table(NamedTuple):
     encoding: str = "utf-8"
 
 
-def read_table(name: str, content: bytes, label_column: str | None) -> list[Row]:
-    return parse_table(name, content, label_column).rows
-
-
 def parse_table(name: str, content: bytes, label_column: str | None, encoding: str | None = None) -> Table:
     if name.lower().endswith(".parquet"):
         try:

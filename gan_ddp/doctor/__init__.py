@@ -1,1 +1,0 @@
-"""`gan-ddp doctor`: does training work on this machine, and how fast?"""

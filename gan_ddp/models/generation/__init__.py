@@ -1,0 +1,1 @@
+"""Nets from noise to images."""

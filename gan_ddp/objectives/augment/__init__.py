@@ -1,0 +1,1 @@
+"""Differentiable augmentation of all that D sees."""

@@ -1,1 +1,0 @@
-"""A synchronous parameter server, over `torch.distributed.rpc`."""

@@ -1,0 +1,1 @@
+"""Strategies in which one process holds the optimizers."""
