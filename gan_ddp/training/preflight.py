@@ -4,7 +4,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -154,8 +156,16 @@ def explaining_failure(latest: Callable[[], Batch], num_classes: int) -> Iterato
 def _first_pass(
     task: Task, nets: dict[str, nn.Module], phases: list[Phase], batch: Batch, findings: Findings, endings: Endings
 ) -> None:
-    with watching_behaviour(nets["generator"], batch.reals.device) as findings.behaviour["generator"]:
-        fakes = split_output(output := task.generate(nets["generator"], batch))[0]
+    def watched(name: str, run: Callable[[], Any]) -> Any:
+        """What a net reads only at its first call, as when it loads a backbone, cannot make ranks part ways."""
+        for _ in range(2):
+            with watching_behaviour(nets[name], batch.reals.device) as findings.behaviour[name]:
+                result = run()
+            if not findings.behaviour[name].picks_its_path:
+                break
+        return result
+
+    fakes = split_output(output := watched("generator", lambda: task.generate(nets["generator"], batch)))[0]
     if not isinstance(fakes, Tensor):
         raise UserError(f"The generator gave a {type(fakes).__name__}. It must give samples, or (samples, dict).")
     if fakes.shape != batch.reals.shape:
@@ -163,13 +173,13 @@ def _first_pass(
         is_permuted = len(real) == 3 and made[1:] == real[:2] != real[1:]
         mend = "Yield floats with their channels first" if is_permuted else "Check data.resolution and data.channels"
         raise UserError(f"The generator makes samples of shape {made}, but the data's are {real}. {mend}.")
-    with watching_behaviour(nets["discriminator"], batch.reals.device) as findings.behaviour["discriminator"]:
-        result = task.discriminate(nets["discriminator"], fakes.to(batch.reals.dtype), batch)
+    result = watched(
+        "discriminator", lambda: task.discriminate(nets["discriminator"], fakes.to(batch.reals.dtype), batch)
+    )
     ending = next(filter(None, map(endings.of.get, Verdict.of(result, len(fakes)).heads)), None)
     findings.endings = {"generator": endings.of.get(fakes), "discriminator": ending}
     for phase in (each for each in phases if each.net not in ROLES):
-        with watching_behaviour(nets[phase.net], batch.reals.device) as findings.behaviour[phase.net]:
-            phase.operation(replace(batch, fakes=output))
+        watched(phase.net, partial(phase.operation, replace(batch, fakes=output)))
 
 
 def _run_phases(

@@ -52,7 +52,7 @@ NAMES = ["0123", "2024_01_05", "1_000", "1.10", "1e5", "0x1F", "12:30", "no", "2
         ("data.resolution", "'64'", 64),
         ("loss.regularizers.r1.every", "1e1", 10),
         ("run.seed", "'12345678901234567891'", 12345678901234567891),
-        ("data.inputs", "${run.dir}/inputs", "runs/mine/inputs"),
+        ("data.cache_dir", "${run.dir}/inputs", "runs/mine/inputs"),
         ("run.dir", r"runs/\${model.name}", "runs/${model.name}"),
     ],
 )

@@ -63,6 +63,7 @@ def test_checkpoints_pass_to_and_from_ddp(tmp_path, strategy):
 @pytest.mark.parametrize("strategy", ["zero", "fsdp", "ps", "rpc"])
 def test_a_synchronous_strategy_skips_an_infinity_and_resumes_exactly(tmp_path, strategy):
     base = [*TOY, "model.args.norm=true", f"strategy.name={strategy}", sabotage("infinity", 2, ranks=[2])]
+    base += [f"train.sync_batchnorm={strategy in ('zero', 'fsdp')}"]  # It would spread the fault over the workers.
     output = start(tmp_path / "broken", "train.steps=4", ranks=3, base=base).expect(0)
     assert metrics(tmp_path / "broken")[0]["skipped_updates"] == 0.25
     assert_identical(train(tmp_path / "broken", ranks=3, base=base), train(tmp_path / "whole", ranks=3, base=base))
@@ -84,7 +85,7 @@ def test_a_dead_peer_causes_no_hang_and_the_run_resumes(tmp_path, strategy, vict
     assert "error: " in job.output
     assert "Traceback" not in job.output
     step = latest(tmp_path)["step"]
-    assert train(tmp_path, *options, f"train.steps={step + 2}", ranks=2)["step"] == step + 2
+    assert train(tmp_path, *options, "loss.regularizers=null", f"train.steps={step + 2}", ranks=2)["step"] == step + 2
 
 
 @pytest.mark.parametrize("strategy", ["ps", "redis", "rpc"])

@@ -114,7 +114,9 @@ def test_a_lost_redis_gives_a_clear_error_and_the_run_resumes(tmp_path, store, f
     (step,) = saved_steps(tmp_path)
     store.stop()
     store.start()
-    assert f"from step {step}" in store.server(tmp_path, f"train.steps={step + 2}", ranks=2).expect(0)
+    assert f"from step {step}" in store.server(
+        tmp_path, f"train.steps={step + 2}", "loss.regularizers=null", ranks=2
+    ).expect(0)
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])

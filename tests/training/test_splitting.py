@@ -84,11 +84,12 @@ def test_what_an_own_net_makes_depend_on_the_split_is_named(tmp_path, norm, name
     assert named in start_python(tmp_path, *EXACT, "train.steps=6", ranks=2, **nets_with(norm)).expect(0)
 
 
-def test_synchronised_batch_norm_can_be_recomputed(tmp_path):
-    options = [*narrowed("dcgan"), "train={precision: fp64, steps: 2}", "eval.every=0"]
+@pytest.mark.parametrize("recipe", ["dcgan", "few_photos"])  # The second loads its backbone in its first pass.
+def test_the_zoos_batch_norm_is_synchronised_and_can_be_recomputed(tmp_path, recipe):
+    options = [*narrowed(recipe), "train={precision: fp64, steps: 2}", "eval.every=0"]
     for ranks, recompute in [(1, "false"), (2, "true")]:
         start_python(
-            tmp_path / str(ranks), *options, f"train.recompute={recompute}", ranks=ranks, recipe="dcgan"
+            tmp_path / str(ranks), *options, f"train.recompute={recompute}", ranks=ranks, recipe=recipe
         ).expect(0)
     assert_same_weights(latest(tmp_path / "2"), latest(tmp_path / "1"), 1e-8)
 
