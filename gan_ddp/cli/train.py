@@ -34,9 +34,9 @@ def run(args: argparse.Namespace) -> None:
         has_begun = os.path.exists(Path(config.run.dir).expanduser())  # noqa: PTH110 (it never raises)
         if has_begun or config.run.init_from is not None:  # Only then is torch needed.
             from gan_ddp.distributed.group import Group
-            from gan_ddp.training.settling import settle
+            from gan_ddp.training.resolving import resolve
 
-            config = settle(config, Group())
+            config = resolve(config, Group())
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")  # In any locale, so that it reads back as a file.
         print(to_yaml(config), end="")

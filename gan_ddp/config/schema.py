@@ -154,13 +154,23 @@ class NetConfig(Section):
     args: dict[str, Any] = {}
 
 
+class OwnNetConfig(Section):
+    name: str | None = None  # None: the model's own net, with these arguments over the model's.
+    args: dict[str, Any] = {}
+
+
 class ModelConfig(NetConfig):
     name: str = "dcgan"
-    generator: NetConfig | None = None  # In place of the one that `name` and `args` give.
-    discriminator: NetConfig | None = None
+    generator: OwnNetConfig | None = None  # In place of the one that `name` and `args` give.
+    discriminator: OwnNetConfig | None = None
 
     def of(self, role: str) -> NetConfig:
-        return getattr(self, role) or NetConfig(name=self.name, args=self.args)
+        own = getattr(self, role) or OwnNetConfig()
+        return NetConfig(name=own.name or self.name, args=own.args if own.name else self.args | own.args)
+
+    def names(self, role: str) -> bool:
+        """Whether that net is another model's."""
+        return bool(getattr(self, role) and getattr(self, role).name)
 
     def key_of(self, role: str) -> str:
         return f"model.{role}" if getattr(self, role) else "model"

@@ -21,17 +21,17 @@ _large_image = threading.RLock()
 _turn: ContextVar[ExitStack | None] = ContextVar("turn", default=None)
 
 
-class UnusableImage(Exception):
-    """One image cannot be trained on. The message says why."""
+class UnusableFile(Exception):
+    """One item cannot be trained on. The message says why."""
 
 
-def too_many_pixels() -> UnusableImage:
-    return UnusableImage(f"it has more than the limit of {MAX_PIXELS:,} pixels")
+def too_many_pixels() -> UnusableFile:
+    return UnusableFile(f"it has more than the limit of {MAX_PIXELS:,} pixels")
 
 
 def check_file(size: int, limit: int = MAX_BYTES) -> None:
     if size > limit:
-        raise UnusableImage(f"its size, {decimal(size)}, is over the limit of {decimal(limit)}")
+        raise UnusableFile(f"its size, {decimal(size)}, is over the limit of {decimal(limit)}")
 
 
 def read_file(path: Path) -> bytes:
@@ -43,7 +43,7 @@ def check_image(width: int, height: int, bytes_a_pixel: int) -> None:
     if width * height > MAX_PIXELS:
         raise too_many_pixels()
     if (size := width * height * bytes_a_pixel) > MAX_BYTES:
-        raise UnusableImage(
+        raise UnusableFile(
             f"it is too large: its {width}x{height} pixels take {decimal(size)}, over the limit of {decimal(MAX_BYTES)}"
         )
     if size > _LARGE_BYTES and (turn := _turn.get()) is not None:

@@ -53,6 +53,8 @@ def open_data(
     `pairs` is for a task that gives G something of the data. It gets inputs if the data has them, and a held-out part.
     """
     if key := _pair_key(config):
+        if field is not None:
+            raise UserError(f"data.{key} pairs images, and this task reads {field.kind} files. Set it to null.")
         if pairs:
             return open_pairs(config, group, dataset)
         raise UserError(
@@ -101,6 +103,8 @@ def open_crops(
 ) -> TrainingSet:
     """Crops of full-size images, or of the files of another `field`. A `scale` above 1 gives inputs so much smaller."""
     if field is not None:
+        if dataset is not None or is_user_data(config.source) or _pair_key(config):
+            raise UserError(f"This task crops {field.kind} files. Give only data.source, as a folder or an archive.")
         return _without_classes(lambda: opening.crops_of_kind(config, field), config, group)
     if degradation not in get_args(Degradation):
         raise UserError(f"Unknown degradation '{degradation}'. {suggest(degradation, get_args(Degradation))}")

@@ -13,7 +13,7 @@ from gan_ddp.contracts import call
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.evaluation.sampling import Probe, labels_like, spread_indices
 from gan_ddp.tasks.batch import Batch
-from gan_ddp.tasks.generate import FromNoise
+from gan_ddp.tasks.generate import Generate
 
 _MOST_SAMPLES, _MOST_PASSES, _LARGEST_PASS = 512, 32, 32
 Inputs = list[tuple[Tensor, Tensor | None]]  # The latents and labels of each pass.
@@ -71,7 +71,7 @@ class TypicalInputs:
     @property
     def is_portable(self) -> bool:
         """Whether its `inputs` let it be done without the data and the task."""
-        return self.probe.task.from_noise and type(self.probe.task).generate is FromNoise.generate
+        return self.probe.task.from_noise and type(self.probe.task).generate is Generate.generate
 
     def inputs(self, G: nn.Module) -> Inputs:
         batches = self.batches(G)

@@ -21,7 +21,7 @@ from gan_ddp.evaluation.extractors import Extractor, build_extractor
 from gan_ddp.evaluation.neighbours import neighbour_metrics
 from gan_ddp.evaluation.sampling import Probe, labels_like, samples_at_once, spread_indices
 from gan_ddp.evaluation.sharing import share_rows
-from gan_ddp.tasks.infogan import Generate
+from gan_ddp.tasks.generate import Generate
 from gan_ddp.tasks.task import Task
 
 _DISTANCES = ("frechet_distance", "kid", "sliced_wasserstein")

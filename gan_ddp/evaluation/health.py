@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from gan_ddp.data import TrainingSet
 from gan_ddp.evaluation.extractors import pixels
 from gan_ddp.evaluation.sampling import Probe, labels_like, spread_indices
-from gan_ddp.tasks.infogan import Generate
+from gan_ddp.tasks.generate import Generate
 from gan_ddp.tasks.task import Task
 
 _SAMPLES = 256

@@ -16,13 +16,14 @@ from gan_ddp import console
 from gan_ddp.config.schema import ValueRange
 from gan_ddp.data import fields
 from gan_ddp.data.images.originals import Originals
-from gan_ddp.data.limits import UnusableImage
+from gan_ddp.data.limits import MAX_PIXELS, UnusableFile
 from gan_ddp.data.sources.containers import Folder
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, printable
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.tiling import TiledNet
 from gan_ddp.storage.loading import Model
+from gan_ddp.tasks.task import Task
 
 Writer = Callable[[BinaryIO], object]  # Computes a result, and writes it.
 _TRIAL_SIDES = {1: 65, 2: 66, 4: 68, 8: 72, 16: 80, 32: 96, 64: 64, 128: 128, 256: 256}  # Odd multiples of strides.
@@ -49,6 +50,8 @@ def apply_model(
     destinations = _destinations(source, out, given, made.suffixes[0])
     run = partial(model.infer, reverse=True) if reverse else model.infer
     if isinstance(given, fields.Image) and isinstance(made, fields.Image):
+        if model.own_task is not None and type(model.own_task).prepare is not Task.prepare:
+            tile = tile or MAX_PIXELS  # It may choose something for the whole image, such as a hole.
         originals = Originals(list(destinations), value_range or given.value_ranges)
         read = partial(_in_tiles, _tiled(model, run, given.shape[0], tile), originals, given.shape[0])
     else:
@@ -58,7 +61,7 @@ def apply_model(
         for path, destination in destinations.items():
             try:
                 write = read(path)
-            except (UnusableImage, OSError, UserError) as error:  # The last: it needs an extra, or more memory.
+            except (UnusableFile, OSError, UserError) as error:  # The last: it needs an extra, or more memory.
                 skipped.append(printable(f"{path}: {getattr(error, 'strerror', error)}", one_line=True))
                 console.warn(f"Skipped {skipped[-1]}.")
             else:

@@ -31,7 +31,8 @@ def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -
                 "--reverse is for a model of the task cycle, as .onnx or .pt2. A .safetensors holds both ways."
             )
         input_shape, item_shape = model.description.item_shape, model.input_shape
-        description = model.description.model_copy(update={"input_shape": input_shape, "item_shape": item_shape})
+        turned = {"input_shape": input_shape, "item_shape": item_shape, "task": {"name": "cycle"}}
+        description = model.description.model_copy(update=turned)
         model = Model(_Reversed(model.generator), description, model.device)
     with output_file(out, (".safetensors", ".onnx", ".pt2")) as file:
         if suffix == ".safetensors":

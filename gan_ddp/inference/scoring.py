@@ -10,7 +10,8 @@ from PIL import Image
 from gan_ddp import console
 from gan_ddp.config.schema import EvalConfig, Resolution, spelled
 from gan_ddp.data import TrainingSet, open_data
-from gan_ddp.data.images.decoding import UnusableImage, as_image
+from gan_ddp.data.fields import Field
+from gan_ddp.data.images.decoding import UnusableFile, as_image
 from gan_ddp.data.loading import data_config
 from gan_ddp.data.sources.containers import is_litter
 from gan_ddp.data.sources.user_data import is_user_data
@@ -21,7 +22,7 @@ from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
 from gan_ddp.storage.description import Description
 from gan_ddp.storage.loading import Model, load_model, names_a_model
-from gan_ddp.tasks.infogan import Generate
+from gan_ddp.tasks.generate import Generate
 from gan_ddp.tasks.task import Task
 
 _LARGEST_GUESS = 1024
@@ -54,10 +55,10 @@ class RealData:
     inputs: str | None = None
     side_by_side: str | None = None
 
-    def open(self, group: Group, **image_format: Any) -> TrainingSet:
+    def open(self, group: Group, field: Field | None = None, **image_format: Any) -> TrainingSet:
         if self.inputs or self.side_by_side:
             raise UserError("--inputs and --side-by-side are for a model that takes images. Leave them out.")
-        return open_data(data_config(source=self.source, args=self.args, **image_format), group)
+        return open_data(data_config(source=self.source, args=self.args, **image_format), group, field=field)
 
 
 def score(subject: str, real: RealData, config: EvalConfig, group: Group, trust_code: bool = False) -> Report:
@@ -86,6 +87,7 @@ def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group,
         )
     data = real.open(
         group,
+        None if description.is_images else model.field("target"),
         resolution=description.resolution,
         channels=description.channels,
         fit=description.fit,
@@ -188,6 +190,6 @@ def _first_size(source: str, args: dict[str, Any]) -> tuple[int, int] | None:
     if not is_user_data(source):
         config = data_config(source=source, args=args)
         images = locate(Request.of_targets(config), cache_folder(config)).source
-        with suppress(UnusableImage):
+        with suppress(UnusableFile):
             return as_image(images.in_bytes(images.read(0))).size[::-1] if len(images) else None
     return None

@@ -13,7 +13,7 @@ from gan_ddp.errors import UserError
 from gan_ddp.objectives.augment.augmentation import AUGMENTATIONS
 from gan_ddp.objectives.losses import LOSSES
 from gan_ddp.objectives.regularizers import REGULARIZERS
-from gan_ddp.tasks.infogan import Generate
+from gan_ddp.tasks.generate import Generate
 from gan_ddp.tasks.task import Task
 
 

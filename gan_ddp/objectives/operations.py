@@ -20,7 +20,7 @@ from gan_ddp.objectives.augment.augmentation import Augmentation
 from gan_ddp.objectives.losses import NonSaturating
 from gan_ddp.objectives.wrapped import Net, anchor, frozen
 from gan_ddp.tasks.batch import Batch, Result
-from gan_ddp.tasks.infogan import Generate
+from gan_ddp.tasks.generate import Generate
 from gan_ddp.tasks.scene import Scene, split_output
 from gan_ddp.tasks.task import Task
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
@@ -27,6 +27,9 @@ class Net:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(unwrap(self._net), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return cast(Any, unwrap(self._net))[key]
 
     def given(self, **options: Any) -> "Net":
         """The same net, with these keywords added to every call."""

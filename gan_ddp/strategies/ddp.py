@@ -21,9 +21,11 @@ class DDPStrategy(Strategy):
     def __init__(self, world: Group, bucket_megabytes: float, compress_gradients: bool) -> None:
         super().__init__(world)
         self._bucket_megabytes, self._compress_gradients = bucket_megabytes, compress_gradients
+        self._armed: set[nn.Module] = set()  # Wrappers that the micro-batch in hand has called.
 
     def wrap(self, net: nn.Module) -> nn.Module:
         wrapped = wrap(net, process_group=self.group.tensors, bucket_cap_mb=self._bucket_megabytes)
+        wrapped.register_forward_pre_hook(lambda own, _: self._armed.add(own) if torch.is_grad_enabled() else None)
         if self._compress_gradients:
             cast(DistributedDataParallel, wrapped).register_comm_hook(self.group.tensors, _average_as_bf16)
         return wrapped
@@ -34,13 +36,15 @@ class DDPStrategy(Strategy):
         statistics: dict[str, Tensor] = {}
         self._clear_gradients(role)
         for closure in closures:
+            self._armed.clear()
             with nullcontext() if closure is closures[-1] else net.no_sync():
                 loss, own = closure()
                 loss = reaching_every_weight(loss, self.weights[role].values())
                 with record_function("backward"):
                     self.loss_scales[role].scale(loss).backward()
             add_statistics(statistics, own)
-        for weight in self.beside_nets[role].values():  # A loss term's own weights, which DDP does not see.
+        # DDP sees neither a loss term's own weights, nor a net of which only parts were called.
+        for weight in (self.beside_nets if net in self._armed else self.weights)[role].values():
             weight.grad = self._average_(gradient_or_zeros(weight))
         return self._step(phase, role, statistics)
 

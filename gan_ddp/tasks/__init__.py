@@ -7,7 +7,7 @@ from gan_ddp.config.schema import TaskConfig
 from gan_ddp.errors import UserError
 from gan_ddp.tasks.autoencode import Autoencode
 from gan_ddp.tasks.cycle import Cycle
-from gan_ddp.tasks.infogan import Generate
+from gan_ddp.tasks.generate import Generate
 from gan_ddp.tasks.task import Task
 from gan_ddp.tasks.translate import Translate
 from gan_ddp.tasks.upscale import Upscale

@@ -27,7 +27,7 @@ from gan_ddp.training.nets import build_nets
 from gan_ddp.training.preflight import Findings, try_out
 from gan_ddp.training.records import Records, refuse_faults
 from gan_ddp.training.replay import Replayer
-from gan_ddp.training.settling import settle
+from gan_ddp.training.resolving import resolve
 from gan_ddp.training.setup import Setup, Supplied, open_data, set_up
 from gan_ddp.training.signals import StopRequest
 from gan_ddp.training.trainer import Trainer
@@ -62,41 +62,42 @@ def train(
     return folder_of(config)
 
 
-def launch(config: Config, supplied: Supplied, callbacks: UserCallbacks) -> bool:
+def launch(asked: Config, supplied: Supplied, callbacks: UserCallbacks) -> bool:
     """Resolve, open the data, build, check, restore and loop. True if Ctrl-C ended it."""
-    stop, train = StopRequest(), config.train
-    deadline = time.monotonic() + 60 * (train.max_minutes or math.inf)
+    stop, deadline = StopRequest(), time.monotonic() + 60 * (asked.train.max_minutes or math.inf)
     with console.outliving_readers(), ExitStack() as cleanup:
-        world = cleanup.enter_context(join_world(train.device, train.timeout_seconds, shares_gpus(config.strategy)))
+        device, timeout = asked.train.device, asked.train.timeout_seconds
+        world = cleanup.enter_context(join_world(device, timeout, shares_gpus(asked.strategy)))
+        config = resolve(asked, world, supplied.nets)  # A resumed run's own, under what the user has changed.
 
-        # A resumed run's stored configuration lies under what the user has changed.
-        setup = set_up(settle(config, world, supplied.nets), supplied, world, cleanup)
+        setup = set_up(config, supplied, world, cleanup)  # The strategy and the objective, which need no data.
         setup, data = open_data(setup)
         nets = world.together(lambda: build_nets(setup, data))
         findings = try_out(setup, data, nets)  # One step on copies.
         refuse_faults(setup, findings)
         if not setup.strategy.keeps_records:
-            return _work_for_a_server(
-                setup, assemble(setup, data, nets, findings, cleanup, stop.received), findings, stop, deadline
-            )
+            worker = assemble(setup, data, nets, findings, cleanup, stop.received)
+            return _work_for_a_server(setup, worker, findings, stop, deadline)
 
-        # Rank 0 locks the run folder. A new run may take its first weights from run.init_from.
-        records = Records(setup, data, nets, findings, cleanup)
-        loop = Loop(
-            assemble(setup, data, nets, findings, cleanup, stop.received), folder_of(config), stop.received, deadline
-        )
+        records = Records(setup, data, nets["generator"], findings)
+        records.open(cleanup)  # Rank 0 locks the run folder, and refuses changes that would spoil its run.
+        records.initialise(nets)  # A new run may take its first weights from run.init_from.
+        trainer = assemble(setup, data, nets, findings, cleanup, stop.received)  # DDP wrappers, then optimizers.
+        loop = Loop(trainer, folder_of(config), stop.received, deadline)
         records.restore(loop, callbacks)
         if loop.finished:
             return False
-
         introduce(setup, data, findings, loop)
-        records.blur = cleanup.enter_context(fastest_blur(setup, findings.blurs, records.blur))
-        replayer = cleanup.enter_context(closing(Replayer(loop.trainer, setup.config.train, not setup.has_user_parts)))
+
+        # Choose the fastest kernels, or keep a resumed run's, and trace the updates if they are to be replayed.
+        blur = cleanup.enter_context(fastest_blur(setup, findings.blurs, records.blur))
+        replayer = cleanup.enter_context(closing(Replayer(trainer, setup.config.train, not setup.has_user_parts)))
         replayer.start(watch=bool(callbacks.callbacks), trial=partial(records.try_looking, loop))
 
         cleanup.enter_context(stop.listening())
-        with records.recorders(loop) as recorders:
-            loop.proceed(records.measurers, [callbacks, replayer, loop.trainer.feed], recorders, records.checkpointer)
+        watchers = [callbacks, replayer, trainer.feed]  # Any of them may stop the run.
+        with records.recorders(loop, blur) as recorders:  # The log, the grids and the progress bar.
+            loop.proceed(records.measurers, watchers, recorders, records.checkpointer)
         conclude(setup, data, loop, records.scorer)
         loop.raise_failure()
         return loop.group.any(stop.by_interrupt)

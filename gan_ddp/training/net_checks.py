@@ -31,8 +31,8 @@ def check_names(nets: Collection[str], task: Task) -> None:
             )
 
 
-def check_nets(nets: Mapping[str, nn.Module], trained: Collection[str]) -> None:
-    owners: dict[int, str] = {}
+def check_nets(nets: Mapping[str, nn.Module], trained: Collection[str], task: Task) -> None:
+    owners, held = dict[int, str](), set(map(id, task.parameters()))
     for name, net in nets.items():
         if not isinstance(net, nn.Module) or isinstance(net, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise UserError(f"The {name} must be a bare nn.Module, and is a {type(net).__name__}. We do the wrapping.")
@@ -46,6 +46,8 @@ def check_nets(nets: Mapping[str, nn.Module], trained: Collection[str]) -> None:
         if name not in ROLES:
             refuse_lazy_layers(net, f"Only G and D may have lazy layers, and the {name} has")
         for weight in net.parameters():
+            if name not in ROLES and id(weight) in held:
+                raise UserError(f"The task holds the {name} itself. Let it use scene.nets['{name}'] instead.")
             if (owner := owners.setdefault(id(weight), name)) != name and not {owner, name} <= {*ROLES}:
                 raise UserError(f"The {name} shares weights with the {owner}. Pass a copy.deepcopy of it.")
         require_finite(net, f"the {name}")

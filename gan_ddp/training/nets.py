@@ -22,7 +22,7 @@ def build_nets(setup: Setup, data: TrainingSet) -> dict[str, nn.Module]:
     config, is_sharded = setup.config, setup.strategy.shards_weights
     reseed(derive_seed(config.run.seed, "weights"), setup.precision.device)
     nets = _from_config(setup, data)
-    check_nets(nets, ROLES)
+    check_nets(nets, ROLES, setup.objective.task)
     for name, net in setup.supplied.nets.items():  # Sharding cannot be undone, so copies are trained.
         nets[name] = copy_of(net) if is_sharded and name in setup.optimizers else net
     nets = {name: nets[name].train(name in setup.optimizers) for name in dict.fromkeys([*ROLES, *nets])}

@@ -193,6 +193,7 @@ def _run_phases(
     beside = {name: each for name, each in objective.state().items() if each.requires_grad}
     weights = {role: {f"{role}.{name}": each for name, each in trained_parameters(nets[role]).items()} for role in nets}
     reached: dict[str, set[str]] = {role: set() for role in nets}
+    owners: dict[str, str] = {}  # The net that each term trains.
     for phase in phases:
         with ExitStack() as stack:
             for role, block_map in findings.block_maps.items():
@@ -200,11 +201,17 @@ def _run_phases(
             given = objective.task.prepare(nets["generator"], replace(batch))
             with precision.autocast():
                 loss, statistics = phase.operation(given)
-        if phase.net not in ROLES and not loss.requires_grad:
+        used = _differentiate(loss, weights[phase.net] | beside) if loss.requires_grad or phase.net in ROLES else set()
+        if phase.net not in ROLES and not used & weights[phase.net].keys():
             raise UserError(
                 f"{phase.net}_terms does not depend on the {phase.net}. Call scene.nets['{phase.net}'] in it."
             )
-        reached[phase.net] |= _differentiate(loss, weights[phase.net] | beside)
+        for name in (each for each in statistics if each.startswith("loss/")):
+            if (other := owners.setdefault(name, phase.net)) != phase.net and not {other, phase.net} <= {*ROLES}:
+                raise UserError(
+                    f"The {other} and the {phase.net} both have a term '{name[5:]}'. Give each its own name."
+                )
+        reached[phase.net] |= used
         findings.statistic_names.update(statistics)
     findings.statistic_names.update(objective.advance_all(Group(device=precision.device), 1, 0.0))
     trained = {name for role in nets for name in reached[role] if name in weights[role] | objective.weights(role)}

@@ -46,12 +46,10 @@ def refuse_faults(setup: Setup, findings: Findings) -> None:
 
 
 class Records:
-    def __init__(
-        self, setup: Setup, data: TrainingSet, nets: dict[str, nn.Module], findings: Findings, cleanup: ExitStack
-    ) -> None:
+    def __init__(self, setup: Setup, data: TrainingSet, generator: nn.Module, findings: Findings) -> None:
         config, group, classes = setup.config, setup.strategy.group, setup.num_classes(data)
-        self._config, self._group, self._data, self._plateau = config, group, data, setup.schedule.plateau
-        self.scorer = _scorer(setup, data, nets["generator"], findings)
+        self._setup, self._config, self._group, self._data = setup, config, group, data
+        self.scorer = _scorer(setup, data, generator, findings)
         self.measurers = [Meter(config.log.every), self.scorer]
         probe = Probe(setup.objective.task, data.held_out or data, group.device)
         self._previewer = Previewer(config.log.sample_every, probe, classes, config.run.seed, setup.shard.micro_size)
@@ -62,21 +60,27 @@ class Records:
             "supplied": setup.supplied.class_names(),
         }
 
-        self._folder = folder = RunFolder(folder_of(config))
+        self._folder = RunFolder(folder_of(config))
+
+    def open(self, cleanup: ExitStack) -> None:
+        config, group, folder = self._config, self._group, self._folder
         cleanup.callback(folder.release)
-        self._held = HeldCheckpoint(folder, group) if setup.strategy.shards_weights else None
+        self._held = HeldCheckpoint(folder, group) if self._setup.strategy.shards_weights else None
         self._checkpoint = self._held.outline if self._held else group.on_leader(folder.acquire)
         self.blur: str | None = (self._checkpoint or {}).get("blur")
         if self._checkpoint is not None:
-            self._changes = group.on_leader(
-                partial(check_changes, self._checkpoint, self._header, config, folder.path, data)
-            )
-        elif (source := config.run.init_from) is not None:
-            trained, trust = {name: nets[name] for name in setup.optimizers}, config.run.trust_code
-            augment = None if "probability" in config.augment.arguments else setup.objective.augment
-            group.on_leader(lambda: initialise_from(source, trained, data.class_names[:classes], trust, augment))
-        writing = CheckpointWriter(folder.path, config.checkpoint.keep) if group.is_leader else None
-        self._writer = writing and cleanup.enter_context(writing)
+            check = partial(check_changes, self._checkpoint, self._header, config, folder.path, self._data)
+            self._changes = group.on_leader(check)
+        writer = CheckpointWriter(folder.path, config.checkpoint.keep) if group.is_leader else None
+        self._writer = writer and cleanup.enter_context(writer)
+
+    def initialise(self, nets: dict[str, nn.Module]) -> None:
+        setup, run = self._setup, self._config.run
+        if self._checkpoint is None and (source := run.init_from) is not None:
+            trained = {name: nets[name] for name in setup.optimizers}
+            classes = self._data.class_names[: setup.num_classes(self._data)]
+            augment = None if "probability" in self._config.augment.arguments else setup.objective.augment
+            self._group.on_leader(lambda: initialise_from(source, trained, classes, run.trust_code, augment))
 
     def restore(self, loop: Loop, callbacks: UserCallbacks) -> None:
         self.checkpointer = Checkpointer(
@@ -108,10 +112,10 @@ class Records:
                 exercise.probe.task.generate(G, next(exercise.batches(G)))
 
     @contextmanager
-    def recorders(self, loop: Loop) -> Iterator[list[Any]]:
+    def recorders(self, loop: Loop, blur: str | None) -> Iterator[list[Any]]:
         """From here on, the run folder changes."""
         config, group, recorded = self._config, self._group, loop.step - loop.is_unscored
-        self._header["blur"] = self.blur
+        self._header["blur"] = blur
         if self.scorer and not self.scorer.best_step:
             group.on_leader(self._folder.keep_best)
         journal = group.together(lambda: self._open_journal(recorded) if group.is_leader else None)
@@ -119,7 +123,13 @@ class Records:
         with console.progress("Training", config.train.steps, recorded) as bar, ExitStack() as tracing:
             trace = self._folder.path / "profile" / f"rank-{group.rank}.json"
             profiler = config.train.profile and tracing.enter_context(profiling(trace, config.train.steps - loop.step))
-            yield [self._plateau, Recorder(journal, bar, self.scorer), Pace(config), self._previewer, profiler]
+            yield [
+                self._setup.schedule.plateau,
+                Recorder(journal, bar, self.scorer),
+                Pace(config),
+                self._previewer,
+                profiler,
+            ]
 
     def _open_journal(self, done: int) -> Journal:
         journal = Journal(self._folder.path, done, to_yaml(self._config))

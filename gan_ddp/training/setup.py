@@ -9,7 +9,7 @@ from torch import nn
 
 from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
-from gan_ddp.config.schema import ROLES, Config
+from gan_ddp.config.schema import ROLES, Config, OwnNetConfig
 from gan_ddp.data import TrainingSet
 from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.distributed.group import Group
@@ -91,7 +91,9 @@ def set_up(config: Config, supplied: Supplied, world: Group, cleanup: ExitStack)
     task = objective.task
     check_names(supplied.nets, task)
     trained = [name for name in dict.fromkeys([*ROLES, *supplied.nets]) if is_trained(name, task)]
-    check_nets(supplied.nets, trained)
+    check_nets(supplied.nets, trained, task)
+    for weight in nn.ModuleList(supplied.nets.values()).parameters():  # What a launch freezes, the next may train.
+        cleanup.callback(setattr, weight, "requires_grad", weight.requires_grad)
     if strays := [name for name in dict(config.optim) if name not in trained]:
         frozen = f"The task has no {strays[0]}_terms, so that net is frozen." * (strays[0] in supplied.nets)
         raise UserError(f"'optim.{strays[0]}' is for no trained net. {frozen or suggest(strays[0], trained)}")
@@ -166,7 +168,7 @@ def _with_implied(setup: Setup, implied: dict[str, Any]) -> dict[str, Any]:
     model, changes = setup.config.model, dict[str, Any]()
     for role in (each for each in ROLES if each not in setup.supplied.nets):
         args = with_implied_arguments(model.of(role), model.key_of(role), implied)
-        changes |= {role: model.of(role).model_copy(update={"args": args})} if getattr(model, role) else {"args": args}
+        changes |= {role: OwnNetConfig(name=model.of(role).name, args=args)} if getattr(model, role) else {"args": args}
     return changes
 
 

@@ -1,6 +1,8 @@
 """Every task and kind of field gets the same stack, and `apply` and `export` go through both."""
 
+import importlib
 import io
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -101,3 +103,58 @@ def test_the_inpainting_example_is_applied_and_exported_through_its_task(tmp_pat
     torch.testing.assert_close(torch.export.load("g.pt2").module()(*given.values()), task.infer(G, batch))
     (by_onnx,) = onnxruntime.InferenceSession("g.onnx").run(None, {name: each.numpy() for name, each in given.items()})
     torch.testing.assert_close(torch.from_numpy(by_onnx), task.infer(G, batch))
+
+
+NUMBERS = """
+{example}
+
+def build(resolution, channels, num_classes):
+    G = torch.nn.Linear(2, 8)
+    G.latent_dim = 2
+    return G, torch.nn.Linear(8, 1)
+"""
+
+
+def test_the_kind_in_the_docs_is_trained_sampled_and_scored_and_an_edit_rebuilds_its_cache(
+    tmp_path, monkeypatch, capsys
+):
+    page = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+    example = "import gan_ddp, numpy, torch\n" + page.partition("## A kind of data")[2].split("```")[1].removeprefix(
+        "python"
+    )
+    (tmp_path / "own_numbers.py").write_text(code := NUMBERS.format(example=example))
+    monkeypatch.chdir(write_files(tmp_path, {"rows/bad.txt": "1"} | {f"rows/{n}.txt": f"{n} " * 8 for n in range(12)}))
+    monkeypatch.syspath_prepend(tmp_path)
+    parts = ["task.name=own_numbers:FromText", "model.name=own_numbers:build", "data.source=rows"]
+    assert main(["train", *QUICK, *parts, "run.dir=run"]) == 0
+    assert main(["sample", "run", "--seeds", "3", "--out", "out", "--trust-code"]) == 0
+    assert main(["evaluate", "run", "--data", "rows", "--samples", "8", "--trust-code"]) == 0
+    assert np.loadtxt("out/seed-000003.txt").shape == (8,) and "bad.txt: it has 1 numbers" in capsys.readouterr().err
+
+    (tmp_path / "own_numbers.py").write_text(code.replace("Frame(", "Frame(100 * "))
+    task = importlib.reload(importlib.import_module("own_numbers")).FromText()
+    assert task.open_data(data_config(source="rows"), Group(), None).fetch(range(12))[0].max() == 1100
+
+
+def test_volumes_are_cropped_along_all_their_axes(tmp_path):
+    for number, depth in enumerate([9, 9, 9, 3]):
+        np.save(tmp_path / f"{number}.npy", np.arange(2 * depth * 25.0).reshape(2, depth, 5, 5))
+    data = open_crops(data_config(source=tmp_path, held_out=0), Group(), field=Array((2, 4, 4, 4)))
+    crops = data.samples([0] * 60, range(60))["target"]
+    assert len(data) == 3 and len(crops[:, 0, 0, 0, 0].unique()) > 12
+    assert (crops[:, 1, 1, 1, 1] - crops[:, 0, 0, 0, 0] == 225 + 25 + 5 + 1).all()
+
+
+@pytest.mark.parametrize(
+    ("keys", "trained"), [({"held_out": 0}, 12), ({}, 9), ({"args": {"split": "all"}, "held_out": 0}, 12)]
+)
+def test_a_users_task_can_train_on_all_that_generate_would(tmp_path, keys, trained):
+    files = {f"{'val/' * (n >= 9)}{n}.png": n for n in range(12)}
+    assert (
+        len(
+            Inpainting().open_data(
+                data_config(source=write_files(tmp_path, files), resolution=4, **keys), Group(), None
+            )
+        )
+        == trained
+    )

@@ -11,7 +11,7 @@ from torch import nn
 import gan_ddp
 from gan_ddp.data import open_crops
 from gan_ddp.data.fields import Field, Frame
-from gan_ddp.data.limits import UnusableImage
+from gan_ddp.data.limits import UnusableFile
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Sound(Field):
             with wave.open(io.BytesIO(content)) as file:
                 values = np.frombuffer(file.readframes(file.getnframes()), "<i2")
         except (wave.Error, EOFError) as error:
-            raise UnusableImage("it is no WAV file") from error
-        return Frame(values[:, None], values.shape)
+            raise UnusableFile("it is no WAV file") from error
+        return Frame(values[:, None])
 
     def to_net(self, stored, dtype, channels_last=False):
         return stored.to(dtype) / 2**15

@@ -23,7 +23,7 @@ import gan_ddp
 from gan_ddp.cli.main import main
 from gan_ddp.distributed.group import Group
 from gan_ddp.storage.loading import read_model
-from gan_ddp.training.settling import settle
+from gan_ddp.training.resolving import resolve
 
 COMMON = (
     "data.source=toys:Stripes train.batch_size=4 train.precision=fp64 train.device=cpu train.threads=1 eval.every=0"
@@ -67,9 +67,9 @@ def test_the_same_command_resumes_with_the_recipe_and_nets_of_its_time(release, 
 
 
 def test_its_stylegan2_run_resumes_by_the_recipes_name_and_fine_tunes_by_todays(release):
-    resumed = settle(gan_ddp.load_config("stylegan2_ada", [f"run.dir={release / 'run'}"]), Group())
+    resumed = resolve(gan_ddp.load_config("stylegan2_ada", [f"run.dir={release / 'run'}"]), Group())
     assert resumed.loss.regularizers["path_length"].arguments == {"weight": 2}
-    tuning = settle(gan_ddp.load_config(None, [f"run.init_from={release / 'generator.safetensors'}"]), Group())
+    tuning = resolve(gan_ddp.load_config(None, [f"run.init_from={release / 'generator.safetensors'}"]), Group())
     assert (tuning.model.args["latent_dim"], tuning.data.resolution, tuning.ema.rampup) == (4, 16, None)
 
 

@@ -10,7 +10,7 @@ from launching import TOY, Job, assert_identical, latest, start, train
 import gan_ddp
 from gan_ddp.cli.main import main
 from gan_ddp.distributed.group import Group
-from gan_ddp.training.settling import settle
+from gan_ddp.training.resolving import resolve
 
 SHORT = ["train={steps: 2, batch_size: 4, device: cpu, threads: 1, precision: fp32}", "eval.every=0"]
 STYLEGAN = ["model.args={width: 4, latent_dim: 6}", "data={resolution: 16, channels: 3, conditional: true}"]
@@ -25,7 +25,7 @@ def source(tmp_path_factory):
 
 
 def settled(model, *overrides, recipe=None):
-    return settle(gan_ddp.load_config(recipe, [f"run.init_from={model}", *overrides]), Group())
+    return resolve(gan_ddp.load_config(recipe, [f"run.init_from={model}", *overrides]), Group())
 
 
 @pytest.mark.parametrize("model", ["", "checkpoints/step-00000002.pt", "G.safetensors"])
@@ -63,7 +63,7 @@ def test_a_dcgan_fine_tunes_with_the_settings_that_it_did_when_released():
 def test_a_configuration_changed_in_python_keeps_its_changes():
     config = gan_ddp.load_config("sngan")
     changed = config.model_copy(update={"train": config.train.model_copy(update={"steps": 3})})
-    assert settle(changed, Group()) == changed
+    assert resolve(changed, Group()) == changed
 
 
 def test_it_trains_where_only_rank_0_has_the_model_and_resumes_without_it(source, tmp_path):

@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import toys
-from launching import TOY, Job, assert_identical, assert_same_weights, kill_and_resume, latest, metrics
+from launching import TOY, Job, assert_identical, assert_same_weights, kill_and_resume, latest, metrics, start_python
 from torch import nn
 
 import gan_ddp
 from examples import distillation
 from gan_ddp.cli.main import main
 from gan_ddp.errors import UserError
+from gan_ddp.models import get_model
 
 NETS = ("generator", "discriminator", "generator_ema", "net/critic", "net/teacher")
 EXACT = [*TOY, "train={precision: fp64, steps: 4}", "optim.critic={lr: 0.01, clip_norm: 0.05}"]
@@ -133,6 +134,52 @@ def seeded_example(overrides):
     distillation.main(overrides)
 
 
+class ByParts(Distil):
+    def critic_terms(self, scene):
+        return {"fit": scene.nets["critic"][0](scene.fakes).square().mean()}
+
+
+def test_a_net_of_which_only_a_part_is_called_is_averaged_too(tmp_path):
+    options = [*EXACT, "train.micro_batch_size=3"]
+    for ranks in (1, 2):
+        start_python(
+            tmp_path / str(ranks),
+            *options,
+            ranks=ranks,
+            nets=further_nets() | {"critic": torch.nn.Sequential(further_nets()["critic"][0])},
+            task=ByParts(),
+        ).expect(0)
+    assert_same_weights(latest(tmp_path / "2"), latest(tmp_path / "1"), 1e-8, NETS)
+
+
+def test_what_one_launch_freezes_the_next_may_train(tmp_path):
+    G, D = toys.build(8, 1, 0)
+    first = train(tmp_path, *TOY, "train.steps=1", "run.freeze=generator.layers.0", generator=G, discriminator=D)
+    later = train(tmp_path, *TOY, "train.steps=2", "run.freeze=[]", generator=G, discriminator=D)
+    assert not torch.equal(first["generator"]["layers.0.weight"], later["generator"]["layers.0.weight"])
+
+
+def test_one_nets_arguments_go_over_the_models(tmp_path):
+    options = ["data.resolution=16", "train={steps: 1, batch_size: 4}", "eval.every=0"]
+    saved = train(
+        tmp_path / "a",
+        *options,
+        "model.args={width: 4, latent_dim: 5}",
+        "model.discriminator.args.width=2",
+        recipe="dcgan",
+    )
+    G, _ = get_model("dcgan", 16, 1, width=4, latent_dim=5)
+    G.load_state_dict(saved["generator"])
+    get_model("dcgan", 16, 1, width=2)[1].load_state_dict(saved["discriminator"])
+    tuned = train(tmp_path / "b", *options, f"run.init_from={tmp_path / 'a'}", "model.discriminator.args.width=3")
+    assert tuned["config"]["model"]["discriminator"]["args"] == {"width": 3, "latent_dim": 5}
+
+
+class Clashing(Distil):
+    def generator_terms(self, scene):
+        return {"fit": scene.fakes.mean()}
+
+
 class Idle(Distil):
     def critic_terms(self, scene):
         return {"fit": scene.nets["teacher"](scene.fakes).mean()}
@@ -147,6 +194,7 @@ class Idle(Distil):
         ({"teacher": "a path"}, Distil, None, "teacher must be a bare nn.Module"),
         ({"teacher": nn.LazyConv2d(1, 5)}, Distil, None, "lazy layers, and the teacher"),
         (dict.fromkeys(["critic", "teacher"], nn.Conv2d(1, 1, 1)), Distil, None, "teacher shares weights"),
+        ({}, Clashing, None, "both have a term 'fit'"),
         ({}, Idle, None, "does not depend on the critic"),
         ({}, Distil, "optim.teacher.lr=1", "no teacher_terms, so that net is frozen"),
         ({}, Distil, "optim.genrator.lr=1", "Did you mean 'generator'"),

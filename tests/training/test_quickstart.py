@@ -12,7 +12,7 @@ from gan_ddp import Batch, DiscriminatorOperation, GeneratorOperation
 from gan_ddp.distributed.group import Group
 from gan_ddp.models import get_model
 from gan_ddp.tasks import Generate
-from gan_ddp.training.settling import settle
+from gan_ddp.training.resolving import resolve
 
 SHORT = [*narrowed("quickstart"), "train={steps: 3, device: cpu, threads: 1, precision: fp64}", "eval.every=0"]
 
@@ -100,7 +100,7 @@ def test_other_nets_get_the_plain_settings(overrides):
 
 
 def test_so_does_a_dcgan_that_is_fine_tuned_with_the_recipe_named():
-    config = settle(gan_ddp.load_config("quickstart", ["run.init_from=fashion"]), Group())
+    config = resolve(gan_ddp.load_config("quickstart", ["run.init_from=fashion"]), Group())
     assert (config.model.name, config.model.args, config.optim.generator.lr) == ("dcgan", {"width": 48}, 1e-3)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gan_ddp.data.fields.field import Field, Frame, Opener
 from gan_ddp.data.fields.image import Image
-from gan_ddp.data.limits import UnusableImage
+from gan_ddp.data.limits import UnusableFile
 from gan_ddp.data.pixels import are_pictures
 
 
@@ -22,10 +22,10 @@ class Array(Field):
         try:
             values = np.moveaxis(np.lib.format.read_array(io.BytesIO(content)).astype(np.float32), 0, -1)
         except ValueError as error:
-            raise UnusableImage(f"it is no array of numbers ({error})") from error
+            raise UnusableFile(f"it is no array of numbers ({error})") from error
         if values.ndim != len(self.shape):
-            raise UnusableImage(f"it has {values.ndim} axes, and not {len(self.shape)}")
-        return Frame(values, values.shape[:-1])
+            raise UnusableFile(f"it has {values.ndim} axes, and not {len(self.shape)}")
+        return Frame(values)
 
     def pictures(self, batch: Tensor) -> Tensor | None:
         return batch if are_pictures(batch) else None

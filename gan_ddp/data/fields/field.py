@@ -11,7 +11,7 @@ import torch
 from pydantic import PositiveInt, TypeAdapter
 from torch import Tensor
 
-from gan_ddp.data.limits import UnusableImage, memory_for, read_file
+from gan_ddp.data.limits import UnusableFile, memory_for, read_file
 from gan_ddp.errors import UserError
 
 Opener = Callable[[str], AbstractContextManager[BinaryIO]]  # Opens a file of that name for writing.
@@ -22,7 +22,7 @@ class Frame(NamedTuple):
     """One decoded file."""
 
     values: np.ndarray  # Of any length along its first axes, with the channels last.
-    size: tuple[int, ...]  # Along those axes, before any resizing.
+    size: tuple[int, ...] = ()  # Of an image, before it was resized.
     is_grey: bool = False
 
 
@@ -45,7 +45,7 @@ class Field:
             KINDS[cls.kind] = cls
 
     def decode(self, content: Any) -> Frame:
-        """A file's bytes, whole. It raises `UnusableImage` for a file that is to be named and skipped."""
+        """A file's bytes, whole. It raises `UnusableFile` for a file that is to be named and skipped."""
         raise NotImplementedError
 
     def crop(self, values: Any, corner: Iterable[int]) -> np.ndarray:
@@ -79,7 +79,7 @@ class Field:
                 values = self._as_in_training(read_file(path.expanduser()))
         except OSError as error:
             raise UserError(f"Cannot read '{path}': {error.strerror}. Give the path of a file.") from error
-        except UnusableImage as error:
+        except UnusableFile as error:
             raise UserError(f"Cannot use '{path}': {error}. Give another file.") from error
         return self.to_net(torch.tensor(values).movedim(-1, 0)[None], torch.float32)[0]
 

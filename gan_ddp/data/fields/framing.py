@@ -13,7 +13,7 @@ from gan_ddp.data.images.decoding import (
     IMAGE_SUFFIXES,
     ImageFormat,
     RawImage,
-    UnusableImage,
+    UnusableFile,
     decode_whole,
     decode_with_size,
     to_size,
@@ -44,7 +44,7 @@ class Framing:
         for raw in examples:
             try:
                 votes.append(_is_label_map(self._part(raw)))
-            except UnusableImage:  # The scan names it.
+            except UnusableFile:  # The scan names it.
                 continue
         return replace(self, label_maps=votes.count(True) > 3 * votes.count(False))
 
@@ -65,7 +65,7 @@ class Framing:
         if self.half is None:
             return image
         if image.width % 2:
-            raise UnusableImage(f"it is {image.width} pixels wide, so it is not two equal halves")
+            raise UnusableFile(f"it is {image.width} pixels wide, so it is not two equal halves")
         left = 0 if self.half == "left" else image.width // 2
         return image.crop((left, 0, left + image.width // 2, image.height))
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from gan_ddp.config.schema import Resolution, sides, simplest, spelled
 from gan_ddp.data.images import colour
-from gan_ddp.data.limits import MAX_PIXELS, UnusableImage, check_image, too_many_pixels
+from gan_ddp.data.limits import MAX_PIXELS, UnusableFile, check_image, too_many_pixels
 from gan_ddp.errors import UserError, require_extra
 
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
@@ -114,7 +114,7 @@ def open_upright(data: bytes, resolution: int | None) -> Image.Image:
 
 def open_header(data: bytes) -> ImageFile.ImageFile:
     if not data:
-        raise UnusableImage("the file is empty")
+        raise UnusableFile("the file is empty")
     if data[4:12] in _HEIC_BRANDS:
         require_heic()
     image = Image.open(io.BytesIO(data), formats=_readable_formats())
@@ -130,11 +130,11 @@ def explaining_damage() -> Iterator[None]:
     except Image.DecompressionBombError:
         raise too_many_pixels() from None
     except UnidentifiedImageError:
-        raise UnusableImage("it is not an image in a known format") from None
+        raise UnusableFile("it is not an image in a known format") from None
     except (MemoryError, UserError):
         raise
     except Exception as error:  # Decoders report damage with nearly every type of exception.
-        raise UnusableImage(str(error).strip().rstrip(".") or "it is damaged") from error
+        raise UnusableFile(str(error).strip().rstrip(".") or "it is damaged") from error
 
 
 def require_heic() -> None:

@@ -10,7 +10,7 @@ from gan_ddp import console
 from gan_ddp.config.schema import ValueRange
 from gan_ddp.data.images.decoding import as_image, decode_whole
 from gan_ddp.data.images.scale import Ranges, Scale, stated
-from gan_ddp.data.limits import UnusableImage, memory_for, read_file
+from gan_ddp.data.limits import UnusableFile, memory_for, read_file
 from gan_ddp.errors import UserError
 
 _KEY = "--value-range"
@@ -46,7 +46,7 @@ class Originals:
     def _settle(self) -> None:
         self._scale, self._is_settled = Scale(self._given, _KEY), True
         for path in self._paths:
-            with suppress(OSError, UnusableImage, UserError):  # It is named in its turn.
+            with suppress(OSError, UnusableFile, UserError):  # It is named in its turn.
                 self._scale.measure(read_file(path), str(path))
         for note in self._scale.settle():
             console.warn(note)

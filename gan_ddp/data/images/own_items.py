@@ -10,7 +10,7 @@ from gan_ddp import console
 from gan_ddp.config.schema import ValueRange
 from gan_ddp.data.images.deep_files import is_deep
 from gan_ddp.data.images.scale import Ranges, Scale
-from gan_ddp.data.limits import UnusableImage
+from gan_ddp.data.limits import UnusableFile
 
 
 class ItemScale:
@@ -27,7 +27,7 @@ class ItemScale:
         elif isinstance(first, Image.Image) and (given or is_deep(first)):
             self._scale = Scale(given)
             for index, image in examples:
-                with suppress(UnusableImage):
+                with suppress(UnusableFile):
                     self._scale.measure(image, f"item {index}")
             for note in self._scale.settle():
                 console.warn(note)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from gan_ddp.data.limits import UnusableImage
+from gan_ddp.data.limits import UnusableFile
 
 Range = tuple[float, float]  # The values of black and of white.
 REMARK = "remark"  # The key in an image's `info` for what its reader left out or assumed.
@@ -58,7 +58,7 @@ class DeepImage:
                 values.partition(places := [0, values.size - 1, few, values.size - 1 - few])
                 extents.append(values[places].astype(float).tolist())
         if not extents:
-            raise UnusableImage("none of its values is finite and marked as data")
+            raise UnusableFile("none of its values is finite and marked as data")
         lowest, highest, low, high = zip(*extents, strict=True)
         return Extent(min(lowest), max(highest), min(low), max(high), self.samples.shape[2] > 1)
 

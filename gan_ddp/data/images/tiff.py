@@ -13,7 +13,7 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from gan_ddp.data.images.decoding import explaining_damage, open_upright
 from gan_ddp.data.images.samples import REMARK, DeepImage
-from gan_ddp.data.limits import UnusableImage, check_image
+from gan_ddp.data.limits import UnusableFile, check_image
 
 # Colours that no scale of ours applies to, by Pillow's mode.
 _ENCODED: dict[int, str] = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
@@ -32,7 +32,7 @@ def open_tiff(data: bytes) -> Image.Image | DeepImage:
         with explaining_damage():
             file = tifffile.TiffFile(io.BytesIO(data), is_ome=False, is_lsm=False, is_ndpi=False, is_scanimage=False)
             page = file.pages.first
-    except UnusableImage:
+    except UnusableFile:
         return open_upright(data, None)
     with file, explaining_damage():
         following = _second_page(file)
@@ -70,7 +70,7 @@ def _through_pillow(data: bytes, page: tifffile.TiffPage) -> Image.Image | None:
     is_plain = page.samplesperpixel == samples or page.compression == tifffile.COMPRESSION.OJPEG
     if is_plain and page.sampleformat == tifffile.SAMPLEFORMAT.UINT and np.max(page.bitspersample) <= 8:
         _check_size(page)
-        with suppress(UnusableImage):
+        with suppress(UnusableFile):
             return open_upright(data, None)
     return None
 
@@ -79,9 +79,9 @@ def _read_page(page: tifffile.TiffPage) -> Image.Image | DeepImage:
     _check_size(page)
     if page.dtype is None or page.dtype.kind not in "buif":
         kind = getattr(page.sampleformat, "name", page.sampleformat)
-        raise UnusableImage(f"its {page.bitspersample}-bit samples of the kind {kind} are not brightnesses".lower())
+        raise UnusableFile(f"its {page.bitspersample}-bit samples of the kind {kind} are not brightnesses".lower())
     if not page.size or not page.dataoffsets or max(page.dataoffsets) >= page.parent.filehandle.size:
-        raise UnusableImage("it is cut short, or holds no pixels")
+        raise UnusableFile("it is cut short, or holds no pixels")
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # Plane, row, column, sample.
     return _from_bands(planes[0] if len(planes) == 1 else planes[..., 0].transpose(1, 2, 0), page)
 

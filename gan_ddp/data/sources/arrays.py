@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from gan_ddp.data.images.decoding import RawImage
-from gan_ddp.data.limits import UnusableImage, check_count, check_image, check_unpacked, memory_for
+from gan_ddp.data.limits import UnusableFile, check_count, check_image, check_unpacked, memory_for
 from gan_ddp.data.sources.containers import READ_ERRORS
 from gan_ddp.data.sources.source import Labels, Source
 from gan_ddp.data.sources.splits import SPLIT_OF, usual_spelling
@@ -56,7 +56,7 @@ def _copy_of(view: np.ndarray) -> np.ndarray:
     if isinstance(view, np.memmap) and isinstance(owner, mmap.mmap):
         start = view.offset - view.offset % mmap.ALLOCATIONGRANULARITY
         if owner.size() < start + len(owner):
-            raise UnusableImage(f"'{view.filename}' is cut short")
+            raise UnusableFile(f"'{view.filename}' is cut short")
     return np.array(view)
 
 
@@ -79,7 +79,7 @@ def check_shape(shape: Sequence[int], item_bytes: int, title: str) -> None:
     *bands, height, width = sorted([1, 1, *shape[1:]])
     try:
         check_image(width, height, math.prod(bands) * item_bytes)
-    except UnusableImage as error:
+    except UnusableFile as error:
         raise UserError(f"Cannot use the first image of '{title}': {error}. Save smaller images.") from None
 
 

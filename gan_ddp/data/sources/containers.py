@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gan_ddp.data.images.decoding import IMAGE_SUFFIXES
-from gan_ddp.data.limits import MAX_PACKED_BYTES, UnusableImage, check_file, memory_for, read_file
+from gan_ddp.data.limits import MAX_PACKED_BYTES, UnusableFile, check_file, memory_for, read_file
 from gan_ddp.errors import UserError
 
 READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
@@ -65,7 +65,7 @@ class Container(ABC):
             with memory_for(self.path / name):
                 return self._read(name)
         except (*READ_ERRORS, NotImplementedError) as error:
-            raise UnusableImage(getattr(error, "strerror", None) or str(error)) from error
+            raise UnusableFile(getattr(error, "strerror", None) or str(error)) from error
 
     def folders(self, name: str) -> list[str]:
         """Those above a file that may name its class."""
@@ -176,7 +176,7 @@ class Archive(Container):
         try:
             if self.is_stream and member.name.lower().endswith((*IMAGE_SUFFIXES, ".csv", ".json", ".jsonl")):
                 check_file(member.size, MAX_PACKED_BYTES)
-        except UnusableImage as error:
+        except UnusableFile as error:
             raise UserError(f"Cannot read '{member.name}' in '{self.path}': {error}. Unpack the archive.") from None
         return member
 
@@ -191,7 +191,7 @@ class Archive(Container):
             try:
                 return self._archive.extractfile(member).read()  # type: ignore[union-attr]
             except KeyError:
-                raise UnusableImage("it is a link to a file that the archive lacks") from None
+                raise UnusableFile("it is a link to a file that the archive lacks") from None
 
 
 def is_tar(path: Path) -> bool:

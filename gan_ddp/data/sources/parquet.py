@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gan_ddp.data.images.decoding import RawImage
-from gan_ddp.data.limits import UnusableImage, check_count
+from gan_ddp.data.limits import UnusableFile, check_count
 from gan_ddp.data.sources.parquet_files import class_names, open_parquet, read_columns, reading_parquet, unpacked_bytes
 from gan_ddp.data.sources.source import Labels, Source
 from gan_ddp.data.sources.splits import ALL, SPLIT_COLUMNS, choose_split, split_in, splits_in_column, usual_spelling
@@ -111,7 +111,7 @@ class ParquetImages(Source):
         value = None if cell is None else cell.as_py()
         content = value.get("bytes") if isinstance(value, dict) else value
         if not isinstance(content, bytes):
-            raise UnusableImage("the row holds no image bytes")
+            raise UnusableFile("the row holds no image bytes")
         return content
 
     def name(self, index: int) -> str:

@@ -54,7 +54,7 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, index: int) -> RawImage:
-        """Safe to call from several threads. Raises `UnusableImage` for a fault of this image alone."""
+        """Safe to call from several threads. Raises `UnusableFile` for a fault of this image alone."""
 
     @property
     def value_ranges(self) -> Ranges:

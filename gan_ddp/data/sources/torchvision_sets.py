@@ -9,7 +9,7 @@ from filelock import FileLock
 from PIL import Image
 
 from gan_ddp.config.registry import check_arguments
-from gan_ddp.data.images.decoding import RawImage, UnusableImage
+from gan_ddp.data.images.decoding import RawImage, UnusableFile
 from gan_ddp.data.sources.source import Labels, Source
 from gan_ddp.data.sources.user_data import declared_class_names, read_labels, split_item
 from gan_ddp.errors import UserError, suggest
@@ -48,7 +48,7 @@ class TorchvisionImages(Source):
             image = split_item(self._dataset[index])[0]
             image.load()
         except OSError as error:
-            raise UnusableImage(str(error)) from error
+            raise UnusableFile(str(error)) from error
         return image.transpose(Image.Transpose.TRANSPOSE) if self._is_transposed else image
 
 

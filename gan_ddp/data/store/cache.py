@@ -1,9 +1,11 @@
 """Where decoded images are kept, and how an entry comes to be there whole or not at all."""
 
 import hashlib
+import inspect
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import astuple
@@ -83,8 +85,18 @@ def _entry(origin: Origin, config: DataConfig, preparation: Preparation) -> Path
     part = sorted(request.args.items()), request.value_range, request.wanted, request.labelled, request.holds_out
     title = re.sub(r"[^A-Za-z0-9]+", "-", Path(origin.name).name)[:40].strip("-") or "images"
     slot = f"{title}-{_short_hash(store.VERSION, origin.name, part)}"
-    form = _short_hash(type(preparation).__name__, astuple(preparation))
+    form = _short_hash(type(preparation).__name__, astuple(preparation), _own_code(type(preparation)))
     return cache_folder(config) / "data" / slot / f"{origin.state}-{form}-{'values' if config.cache else 'index'}"
+
+
+def _own_code(kind: type) -> object:
+    """Ours goes by `store.VERSION`. A user's `decode` may be edited from one launch to the next."""
+    if kind.__module__.startswith("gan_ddp."):
+        return None
+    try:
+        return inspect.getsource(sys.modules[kind.__module__])
+    except (OSError, TypeError):  # In a notebook, each run of its cell makes another class.
+        return os.getpid(), id(kind)
 
 
 def _short_hash(*values: object) -> str:

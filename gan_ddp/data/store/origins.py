@@ -126,7 +126,7 @@ def _locate_torchvision(request: Request, cache: Path) -> Origin:
 
 
 def _locate_folder(path: Path, request: Request) -> Origin:
-    if (path / MANIFEST).is_file():
+    if (path / MANIFEST).is_file() and request.wanted.suffixes == IMAGE_SUFFIXES:
         return Origin(
             request, str(path), file_state(path / MANIFEST), _bind(PreparedSource, Store(path), request), path
         )

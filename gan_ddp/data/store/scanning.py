@@ -12,7 +12,7 @@ import numpy as np
 
 from gan_ddp import console
 from gan_ddp.data.fields import Frame
-from gan_ddp.data.images.decoding import RawImage, UnusableImage
+from gan_ddp.data.images.decoding import RawImage, UnusableFile
 from gan_ddp.data.limits import large_images_in_turn, memory_for
 from gan_ddp.data.sources.source import NO_LABEL, Source
 from gan_ddp.data.store.index import RECORD, Index
@@ -49,6 +49,10 @@ def scan(source: Source, preparation: Preparation, keep: Callable[[Frame], int],
     records, class_names = np.zeros(len(source), RECORD), source.labels.class_names
 
     def take(row: int, frame: Frame) -> None:
+        if frame.values.ndim > 4:
+            raise UserError(
+                f"'{source.name(row)}' has {frame.values.ndim} axes. At most 4 are stored, with the channels."
+            )
         shape, size = (*frame.values.shape, 0, 0, 0)[:4], (*frame.size, 0, 0)[:2]
         records[row] = keep(frame), shape, size, frame.is_grey, 0, source.labels.indices[row] if class_names else 0
 
@@ -74,7 +78,7 @@ def examples_of(source: Source) -> Iterator[RawImage]:
     step = max(len(source) // EXAMPLES, 1)
     for row in source.stream_order or range(len(source)):
         if row % step == 0:
-            with suppress(UnusableImage, UserError), memory_for(source.name(row)):  # The scan tells of them.
+            with suppress(UnusableFile, UserError), memory_for(source.name(row)):  # The scan tells of them.
                 yield source.in_bytes(source.read(row))
 
 
@@ -137,7 +141,7 @@ def _decode_all(
             return "it has no label (data.args.labels=false ignores labels)"
         try:
             return source.read(index)
-        except UnusableImage as error:
+        except UnusableFile as error:
             return str(error)
 
     def convert(index: int, raw: RawImage | str | None) -> tuple[int, _Outcome[T]]:
@@ -148,8 +152,11 @@ def _decode_all(
                 if (image := in_bytes(raw, name)) is None:
                     return index, None
                 return index, (decoder(image), digest_of(raw))
-        except UnusableImage as error:
+        except UnusableFile as error:
             return index, str(error)
+        except Exception as error:  # A user's `decode` may raise anything.
+            error.add_note(f"This happened while '{source.name(index)}' was decoded.")
+            raise
 
     def chunks(size: int) -> Iterator[list[tuple[int, RawImage | str | None]]]:
         """A stream is read here, in order. Other sources are read by the threads."""

@@ -19,7 +19,7 @@ from gan_ddp.config.migrations import migrate_prepared
 from gan_ddp.config.schema import spelled
 from gan_ddp.data.fields import Frame
 from gan_ddp.data.fields.framing import Framing
-from gan_ddp.data.images.decoding import RawImage, UnusableImage
+from gan_ddp.data.images.decoding import RawImage, UnusableFile
 from gan_ddp.data.images.scale import Ranges, as_ranges
 from gan_ddp.data.sources.source import Labels, Source
 from gan_ddp.data.store.index import RECORD, Index
@@ -145,9 +145,9 @@ class Store:
             return StoredFrame(self._file, int(self.index.records["start"][row]), self.index.shape(row), self._dtype)
         try:
             if digest_of(raw := self.source.read(row)).tobytes() != self.digest([row]):
-                raise UnusableImage("its content is another")
+                raise UnusableFile("its content is another")
             return self.preparation.decode(self.source.in_bytes(raw)).values
-        except (UnusableImage, OSError) as error:
+        except (UnusableFile, OSError) as error:
             raise UserError(f"'{self.source.name(row)}' changed during the run: {error}. Put it back.") from error
 
     def read_whole(self, rows: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gan_ddp.config.schema import DataConfig
 from gan_ddp.data.sources.containers import expand_home, without_shared_folders
-from gan_ddp.data.sources.splits import HELD_OUT, split_beside
+from gan_ddp.data.sources.splits import ALL, HELD_OUT, split_beside
 from gan_ddp.data.store.cache import cache_folder, open_store
 from gan_ddp.data.store.origins import Request, locate
 from gan_ddp.data.store.scanning import Preparation
@@ -70,7 +70,7 @@ def held_out_stores(request: Request, config: DataConfig, train: Store) -> dict[
         alike = replace(request, value_range=dict(train.value_ranges) or None)
         return open_store(locate(alike, cache_folder(config)), config, train.preparation)
 
-    if "split" in request.args and request.args["split"] in HELD_OUT:
+    if request.args.get("split") in (*HELD_OUT, *[ALL] * (not request.holds_out)):  # It is trained on.
         return {}
     if inside := [split for split in HELD_OUT if split in train.index.other_splits]:
         return {split: partial(open_split, request.of_split(split)) for split in inside}

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from gan_ddp.data.images.decoding import UnusableImage, as_image
+from gan_ddp.data.images.decoding import UnusableFile, as_image
 from gan_ddp.data.sources.source import Source
 from gan_ddp.data.sources.splits import SPLIT_OF
 
@@ -32,7 +32,7 @@ def advice_for_pairs(source: Source, folder: Path | None) -> str:
             return f" This looks like two folders: set data.inputs={inputs} data.source={targets}.{unpaired}"
     if has_domains(source):
         return " This looks like two unpaired sets: set task.name=cycle."
-    with suppress(UnusableImage):
+    with suppress(UnusableFile):
         width, height = as_image(source.in_bytes(source.read(0))).size
         if width >= 2 * height and width % 2 == 0:
             return (

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from fractions import Fraction
 from statistics import median_low
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from gan_ddp.data.sources.files import Wanted
 from gan_ddp.data.sources.user_data import UserData, is_user_data
 from gan_ddp.data.store.cache import cache_folder
 from gan_ddp.data.store.origins import Origin, Request, locate
+from gan_ddp.data.store.store import Store
 from gan_ddp.data.views.dividing import Aligned, Division, Selection, Side, divide, open_side
 from gan_ddp.data.views.layouts import advice_for_pairs, domain_pattern, has_domains
 from gan_ddp.data.views.matching import pair_by_stem, require_fitting_sizes, without_faults
@@ -152,7 +153,8 @@ def crops_of_kind(config: DataConfig, field: Field) -> Patches:
 
     def align(parts: Aligned) -> Aligned:
         (part,) = without_faults(parts, skipped)
-        fits = [all(np.greater_equal(part.size(place) or (), field.shape[1:])) for place in range(len(part))]
+        index = cast(Store, part.column).index
+        fits = [all(np.greater_equal(index.shape(row)[:-1], field.shape[1:])) for row in part.rows]
         skipped.extend(f"{part.name(place)}: it is shorter than a crop" for place, fit in enumerate(fits) if not fit)
         return [part.take(np.flatnonzero(fits).tolist())]
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from gan_ddp.data.fields import Frame
 from gan_ddp.data.fields.framing import Framing
-from gan_ddp.data.images.decoding import UnusableImage
+from gan_ddp.data.images.decoding import UnusableFile
 from gan_ddp.data.sources.user_data import UserData
 from gan_ddp.errors import UserError
 
@@ -79,5 +79,5 @@ class UserColumn:
             return Frame(value.transpose(1, 2, 0), (value.shape[1], value.shape[2]), False)
         try:
             return self.preparation.decode(value)
-        except UnusableImage as error:
+        except UnusableFile as error:
             raise UserError(f"Cannot use item {row} of '{self._items.data.name}': {error}. Leave it out.") from error

@@ -93,7 +93,8 @@ def open_whole(
         data = UserData(config, dataset, pairs=holds_out)
     else:
         # Under classes, a folder named val may be one of them.
-        request = replace(Request.of_targets(config), holds_out=holds_out and config.conditional is False)
+        is_strict = holds_out and config.held_out > 0 and config.conditional is False and "split" not in config.args
+        request = replace(Request.of_targets(config), holds_out=is_strict)
         request = replace(request, wanted=Wanted(field.suffixes)) if field else request
         data = Whole(_open_store(request, config, field))
         for split, open_split in held_out_stores(request, config, data.store).items() if holds_out else ():
@@ -113,7 +114,7 @@ def _holding_out(data: TrainingSet, held_out: TrainingSet, origin: str) -> Train
 
 def _open_store(request: Request, config: DataConfig, field: Field | None) -> Store:
     path, framing = expand_home(config.source), Framing(config.resolution, config.fit, channels=config.channels)
-    if os.access(path / MANIFEST, os.F_OK) and not config.args:
+    if os.access(path / MANIFEST, os.F_OK) and not (config.args or field):
         stored = (prepared := Store(path)).preparation
         if stored.side == simplest(config.resolution) and config.channels in (None, stored.channels):
             return prepared

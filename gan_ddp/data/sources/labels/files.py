@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gan_ddp.data.limits import UnusableImage, memory_for
+from gan_ddp.data.limits import UnusableFile, memory_for
 from gan_ddp.data.sources.containers import Container, tidy_name
 from gan_ddp.data.sources.labels.tables import Row, Table, parse_table, table_error
 from gan_ddp.data.sources.labels.values import Label, class_of
@@ -111,7 +111,7 @@ class LabelFiles:
     def _read(self, name: str) -> bytes:
         try:
             return self._container.read(name)
-        except UnusableImage as error:
+        except UnusableFile as error:
             raise table_error(f"Cannot read '{name}': {error}. Repair it") from error
 
 

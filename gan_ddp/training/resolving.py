@@ -26,7 +26,7 @@ _SHAPE = ("resolution", "channels", "input_channels", "conditional")
 _SHAPING = ("name", "scale", "latent_dim")  # A built-in task's other arguments are the recipe's to choose.
 
 
-def settle(config: Config, world: Group, own_nets: Collection[str] = ()) -> Config:
+def resolve(config: Config, world: Group, own_nets: Collection[str] = ()) -> Config:
     """All ranks call this. Only the leader looks at files, and nothing is written."""
     world.together(lambda: _check_file_names(config))
     request = replace(Request.of(config), has_own_nets=bool(set(own_nets) & set(ROLES)))
@@ -133,7 +133,7 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
     name, task = stored["model"]["name"], stored["task"]
     is_dcgan = name == ModelConfig().name  # Which a user's file implies, as does the default recipe for other nets.
     names_others = request.recipe is not None and not (is_dcgan and request.recipe == DEFAULT_RECIPE)
-    names_others = names_others or request.sets("model.name") or config.model.generator is not None
+    names_others = names_others or request.sets("model.name") or config.model.names("generator")
     if chosen := names_others or (is_dcgan and request.file is not None):
         if name != config.model.of("generator").name:
             return Inherited()
@@ -143,11 +143,11 @@ def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request:
     data = stored["data"]
     # The recipe's arguments go first: one that the model lacks had its default.
     own, beside = {"name": name, "args": stored["model"]["args"]}, stored["model"]["discriminator"]
-    if beside or config.model.generator:
+    if (beside and is_import_path(name)) or config.model.names("generator"):  # It may give only G.
         settings = [{"model": {"generator": own}, "data": data}]
     else:
         settings = [{"model": {"name": name, "args": {}}}, {"model": own, "data": data}]
-    if beside and config.model.discriminator is None:
+    if beside and not config.model.names("discriminator"):
         require_trust(beside["name"], config.run.trust_code)
         settings.append({"model": {"discriminator": beside}})
     if task["name"] == config.task.name or not (chosen or request.sets("task.name")):
