@@ -2,13 +2,16 @@ PYTHON ?= python3
 RANKS ?= $(shell .venv/bin/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 BIN := .venv/bin
 
-.PHONY: train test lint bench gpu-report
+.PHONY: train test test-quick lint bench gpu-report
 
 train: .venv/.base
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node $(RANKS) train.py $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+test-quick: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

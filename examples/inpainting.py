@@ -17,12 +17,10 @@ class Inpainting(gan_ddp.Task):
         self.hole, self.l1 = hole, l1
 
     def prepare(self, G, batch):
-        def inside(side, place):
-            lines = torch.arange(side, device=place.device) - place * (1 - self.hole) * side
-            return (lines >= 0) & (lines < self.hole * side)
-
         places = batch.draws.uniform(2, 1).unbind(1)  # The same on any number of ranks.
-        rows, columns = map(inside, batch.reals.shape[2:], places)
+        sides = zip(batch.reals.shape[2:], places, strict=True)
+        lines = [(torch.arange(side, device=at.device) - at * (1 - self.hole) * side) / side for side, at in sides]
+        rows, columns = ((each >= 0) & (each < self.hole) for each in lines)
         mask = rows[:, None, :, None] & columns[:, None, None, :]
         return replace(batch, condition=batch.reals.masked_fill(mask, 0), extras={"mask": mask})
 

@@ -5,12 +5,14 @@ import json
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -71,8 +73,13 @@ def narrowed(recipe):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below those that the system hands out, as another test's connection could take one of these meanwhile."""
+    while True:
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", random.SystemRandom().randrange(10_000, 32_000))) as probe,
+        ):
+            return probe.getsockname()[1]
 
 
 def wait_until(condition):

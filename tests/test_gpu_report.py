@@ -33,6 +33,7 @@ def results(tmp_path):
     return {line["name"].rpartition("::")[2]: line for line in lines}
 
 
+@pytest.mark.slow
 def test_a_small_report(report, tmp_path, monkeypatch):
     (tmp_path / "test_some.py").write_text(TESTS.replace("time.sleep(600)", "pass"))
     (tmp_path / "test_extra.py").write_text("import an_absent_extra  # pytest.mark.cuda")

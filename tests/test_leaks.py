@@ -44,6 +44,7 @@ def guarded_data(tokens: list[str]):
     return toys.Stripes()
 
 
+@pytest.mark.slow
 def test_text_from_the_environment_is_stored_as_its_reference(monkeypatch, capsys):
     monkeypatch.setenv("WIDTH", "8")
     command = [
@@ -79,6 +80,7 @@ def test_text_from_the_environment_is_stored_as_its_reference(monkeypatch, capsy
         max_size=4,
     )
 )
+@pytest.mark.slow
 def test_a_stored_configuration_resolves_to_the_same_values(pieces):
     values = {"data": {"args": {"mine": "".join(pieces), "other": "${oc.decode:'[${oc.env:TOKEN}, 1]'}"}}}
     Path("typed.yaml").write_text(yaml.safe_dump(values))
@@ -101,6 +103,7 @@ def test_a_redis_url_loses_its_passwords_and_nothing_else(form, user, keys, nois
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "pt2", "onnx"])
+@pytest.mark.slow
 def test_an_export_holds_no_local_path(tmp_path, monkeypatch, capsys, suffix):
     options = ["model.name=test_leaks:guarded_nets", f"model.args={{token: Bearer {SECRET}, width: 8}}"]
     assert (

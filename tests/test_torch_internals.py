@@ -46,10 +46,11 @@ def test_bf16_support_is_the_processors():
     assert internals.cpu_has_bf16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_onednn_multiplies_as_linear_does():
-    rows, matrix = torch.randn(5, 7), torch.randn(3, 7)
-    torch.testing.assert_close(internals.onednn_linear(rows, matrix), rows @ matrix.T)
+def test_a_copy_on_write_shares_memory_only_until_either_changes():
+    copy = internals.copy_on_write(original := torch.ones(4))
+    assert torch._C._data_address(copy) == torch._C._data_address(original)
+    copy.add_(1)
+    assert (original.sum(), copy.sum()) == (4, 8)
 
 
 def test_a_backward_pass_tells_which_nodes_it_reaches():

@@ -32,13 +32,12 @@ def contiguous_inputs(net: nn.Module) -> AbstractContextManager[Any]:
 @contextmanager
 def ordinary_layout(net: nn.Module) -> Iterator[None]:
     """For its outputs too, which a user's loss may `view`."""
-    with (
-        contiguous_inputs(net),
-        net.register_forward_hook(
-            lambda _, __, output: apply_to_collection(output, Tensor, Tensor.contiguous, allow_frozen=True)
-        ),
-    ):
+    with contiguous_inputs(net), net.register_forward_hook(_with_contiguous_output):
         yield
+
+
+def _with_contiguous_output(_: nn.Module, inputs: object, output: Any) -> Any:
+    return apply_to_collection(output, Tensor, Tensor.contiguous, allow_frozen=True)
 
 
 def _in_ordinary_layout(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -112,6 +112,7 @@ def bomb(first, later):
     ],
     ids=lambda text: text[:30],
 )
+@pytest.mark.slow
 def test_what_is_unclear_or_past_a_limit_is_refused_with_its_cause(load, content, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load(content)
@@ -138,6 +139,7 @@ PIECES = [*"\\${}'\"#:~ .e_-019xé\xa0\n\t\x85\u2028\ufeff", "${x}", "${run.seed
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join))
 @example("1e5")
 @example(",\xa0")
+@pytest.mark.slow
 def test_any_text_survives_the_saved_configuration(load, text):
     config = Config(run={"dir": text}, data={"source": text, "args": {"names": [text, "${x}"], text: 1}})
     assert load(to_yaml(config)) == config

@@ -45,6 +45,7 @@ def global_rng_states():
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(size=st.integers(1, 50), batch_size=st.integers(1, 24), ranks=st.integers(1, 6), seed=st.integers(0, 2**40))
+@pytest.mark.slow
 def test_the_ranks_together_see_every_image_once_an_epoch(tmp_path_factory, size, batch_size, ranks, seed):
     path = tmp_path_factory.mktemp("sized") / "images.npz"
     np.savez(path, images=np.zeros((size, 5, 5), np.uint8), labels=np.arange(size))

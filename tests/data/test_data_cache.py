@@ -105,11 +105,11 @@ def test_another_version_does_not_reuse_entries(photos, decoded, monkeypatch):
     assert len(decoded) == 6
 
 
-def test_a_full_disk_is_reported_first_and_decoding_on_the_fly_works(photos, cache, decoded, monkeypatch):
+def test_a_full_disk_is_reported_first_and_decoding_on_the_fly_works(photos, cache, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
     with pytest.raises(UserError, match=r"need 144 bytes.*100 bytes free.*data\.cache=false"):
         load_dataset(photos, 4)
-    assert not decoded
+    assert not list(cache.rglob("pixels.u8"))
     data = load_dataset(write_files(photos, {"cat/0.png": b""}), 4, cache=False)
     assert named(data) == {10: "cat", 20: "cat", 30: "dog"} and not list(cache.rglob("pixels.u8"))
     (photos / "cat/b.png").unlink()

@@ -44,6 +44,7 @@ def open_as(kind, source, **keys):
 
 
 @pytest.mark.parametrize("kind", ["images", "pairs"])
+@pytest.mark.slow
 def test_damage_anywhere_in_the_cache_never_changes_what_is_read(photos, kind):
     chance, whole = random.Random(0), open_as(kind, photos).fetch(range(12))
     for _ in range(40):

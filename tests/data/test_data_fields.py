@@ -86,6 +86,7 @@ def test_a_new_kind_is_split_cached_cropped_previewed_scored_and_applied(tmp_pat
     assert (tmp_path / "out/c.wav").read_bytes() == files["val/c.wav"]
 
 
+@pytest.mark.slow
 def test_the_inpainting_example_is_applied_and_exported_through_its_task(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["train", *QUICK, *INPAINTING, "data={resolution: 16, channels: 3}", "run.dir=run"]) == 0

@@ -80,6 +80,7 @@ def test_label_tables(tmp_path, name):
     fuzz(attempt, 400)
 
 
+@pytest.mark.slow
 def test_idx(tmp_path):
     files = {
         tmp_path / "train-images-idx3-ubyte": struct.pack(">4I", 0x803, 2, 5, 5) + bytes(range(50)),

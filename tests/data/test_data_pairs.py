@@ -118,14 +118,14 @@ def test_label_maps_keep_their_colours_and_drawings_are_blended(tmp_path):
 
     def values(field, source, inputs, **keys):
         data = opened(open_pairs, source, inputs=inputs, resolution=11, **keys)
-        return set(getattr(everything(data), field).unique().tolist()), data.summary
+        return set(everything(data)[field].unique().tolist()), data.summary
 
-    for field, role, sides in (("inputs", "inputs", (photos, maps)), ("items", "targets", (maps, photos))):
+    for field, role, sides in (("input", "inputs", (photos, maps)), ("target", "targets", (maps, photos))):
         found, summary = values(field, *sides)
         assert found == {0, 30, 90, 200} and f"the {role} are label maps" in summary and summary.count("maps,") == 1
-    assert len(values("inputs", photos, maps, label_maps="neither")[0]) > 4
-    assert len(values("inputs", photos, drawings)[0]) > 2
-    assert values("inputs", photos, drawings, label_maps="inputs")[0] == {0, 255}
+    assert len(values("input", photos, maps, label_maps="neither")[0]) > 4
+    assert len(values("input", photos, drawings)[0]) > 2
+    assert values("input", photos, drawings, label_maps="inputs")[0] == {0, 255}
 
 
 @pytest.mark.parametrize(
@@ -207,6 +207,7 @@ def test_pairs_are_held_out_from_the_first_split_that_both_sides_have(tmp_path):
     assert trained_and_held(opened(open_pairs, tmp_path / "B", inputs=tmp_path / "A")) == [[0, 1, 2], [9]]
 
 
+@pytest.mark.slow
 def test_the_held_out_share_is_bounded_and_can_be_turned_off(tmp_path):
     def sizes(count, **keys):
         np.save(path := tmp_path / f"{count}.npy", np.zeros((count, 8, 8), np.uint8))
@@ -294,6 +295,7 @@ def test_small_images_are_enlarged_only_where_that_teaches_no_blur(tmp_path, cap
 
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(scale=st.integers(2, 4), height=st.integers(12, 40), width=st.integers(12, 40), suffix=st.booleans())
+@pytest.mark.slow
 def test_own_low_resolution_partners_are_cropped_and_turned_to_match(tmp_path_factory, scale, height, width, suffix):
     root = tmp_path_factory.mktemp("partners")
     large = folder(root / "HR", [1, 2], (height, width), change=lambda p: np.dstack([p[..., :2] // scale, p[..., 2]]))
@@ -360,6 +362,7 @@ def be_rank(root):
         torch.save((read_all_kinds(root, world), len(builds)), root / f"rank{world.rank}.pt")
 
 
+@pytest.mark.slow
 def test_two_ranks_and_a_resumed_reader_see_what_one_rank_sees(two_folders, tmp_path):
     job = Job(be_rank, tmp_path, ranks=2)
     states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()

@@ -36,6 +36,7 @@ def ranks(tmp_path_factory):
     return [json.loads(out.splitlines()[-1]) | {"stderr": err} for out, err in outputs]
 
 
+@pytest.mark.slow
 def test_one_rank_builds_and_the_other_waits_beyond_the_timeout(ranks):
     assert [rank["builds"] for rank in ranks] == [1, 0]
 

@@ -26,6 +26,7 @@ LITTER |= {".ipynb_checkpoints/a.png": 99, "cat/@eaDir/a.png": 99, "notes/readme
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
+@pytest.mark.slow
 def test_builtin_fashion():
     data = load_dataset("builtin:fashion", 28)
     images, labels = data.fetch(range(len(data)))
@@ -169,6 +170,7 @@ def test_idx(tmp_path, pack):
 
 
 @pytest.mark.skipif(not DEBIAN_FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+@pytest.mark.slow
 def test_fashion_idx_files_get_their_class_names():
     data, builtin = load_dataset(DEBIAN_FASHION, 28), load_dataset("builtin:fashion", 28)
     assert len(data) == 60_000 and data.class_names == builtin.class_names

@@ -35,6 +35,7 @@ def evaluator(data, num_classes=0, **settings):
     return Evaluator(EvalConfig(**settings), data, num_classes, Group())
 
 
+@pytest.mark.slow
 def test_the_default_ranks_real_images_above_noisy_ones_above_an_untrained_generator(capsys):
     images = load_dataset("builtin:fashion").fetch(range(5000))[0]
     judge = evaluator(Items(images[::2]))
@@ -49,6 +50,7 @@ def test_the_default_ranks_real_images_above_noisy_ones_above_an_untrained_gener
     assert "sample size is small" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_dropping_half_of_the_classes_lowers_recall_but_not_precision():
     images, labels = load_dataset("builtin:fashion").fetch(range(5000))
     judge = evaluator(Items(images[::2]), samples=500)
@@ -113,6 +115,7 @@ def test_real_data_with_a_nan_is_refused():
         evaluator(data, samples=20).evaluate(Recorder())
 
 
+@pytest.mark.slow
 def test_a_float64_generator_gets_float64_latents():
     generator = get_model("dcgan", 16, 3, width=4)[0].eval()
     judge = evaluator(Items(random_images(20, shape=(3, 16, 16))), samples=20)
@@ -147,6 +150,7 @@ def test_an_unwritable_cache_costs_only_a_warning(cache, capsys):
     assert "Cannot cache features" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_no_tensor_grows_with_the_square_of_the_sample_count():
     class Largest(TorchDispatchMode):
         elements = 0
@@ -162,6 +166,7 @@ def test_no_tensor_grows_with_the_square_of_the_sample_count():
     assert 4000 < largest.elements <= 1024 * 4000
 
 
+@pytest.mark.slow
 def test_three_ranks_share_the_work_outlast_the_timeout_and_agree_with_one(tmp_path, monkeypatch):
     script = Path(__file__).with_name("evaluation_cases.py")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3", script, tmp_path]

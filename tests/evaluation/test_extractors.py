@@ -42,6 +42,7 @@ def seeded_inception(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_the_whole_inception_path_equals_torch_fidelity(seeded_inception, tmp_path, capsys):
     """From PNG files to scores. Twenty generated images, since the Inception Score has ten splits."""
     clothes = load_dataset("builtin:fashion").fetch(range(0, 5000, 190))[0]
@@ -68,6 +69,7 @@ def test_the_whole_inception_path_equals_torch_fidelity(seeded_inception, tmp_pa
     assert "not the standard Inception" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_standard_inception_file_gives_fid_also_on_grey_images(seeded_inception, monkeypatch):
     checksum = hashlib.sha256(seeded_inception.read_bytes()).hexdigest()
     monkeypatch.setattr(extractors, "_STANDARD_INCEPTION_SHA256_PREFIX", checksum[:8])
@@ -78,6 +80,7 @@ def test_the_standard_inception_file_gives_fid_also_on_grey_images(seeded_incept
     assert judge.evaluate_data(data)["fid"] == 12.5
 
 
+@pytest.mark.slow
 def test_real_dinov2_agrees_with_its_own_preprocessing_and_tells_trousers_from_shoes():
     from transformers import AutoImageProcessor, AutoModel
 
@@ -101,7 +104,7 @@ def test_dinov2_loads_from_a_local_folder(tmp_path):
     for path in (tmp_path, tmp_path / "model.safetensors"):
         assert extractors.build_extractor("dinov2", str(path), True, CPU).extract(random_images(2)).shape == (2, 16)
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
-    with pytest.raises(UserError, match=r"Cannot load DINOv2.*config\.json"):
+    with pytest.raises(UserError, match=r"is not 'dinov2'.*config\.json"):
         extractors.build_extractor("dinov2", str(tmp_path), True, CPU)
 
 

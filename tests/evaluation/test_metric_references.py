@@ -34,6 +34,7 @@ def test_frechet_distance_equals_torch_fidelity(sizes):
 
 
 @pytest.mark.parametrize("sizes", [(2100, 1300, 16), (200, 310, 64), (3100, 300, 16)], ids=str)
+@pytest.mark.slow
 def test_kid_equals_torch_fidelity(sizes):
     real, fake = feature_sets(*sizes)
     expected = metric_kid.kid_features_to_metric(fake, real, kid_subset_size=min(1000, *sizes[:2]), verbose=False)

@@ -43,6 +43,7 @@ def contents(folder):
         ("prepare photos --resolution 8 --out out/data", "--resolution 4"),
     ],
 )
+@pytest.mark.slow
 def test_a_command_repeats_in_silence_and_keeps_a_different_result(words, change, capsys):
     save_run(Path("run"), "stylegan2", PETS)
     save_run(Path("points"), "saved_models:point_nets")
@@ -96,6 +97,7 @@ def test_apply_keeps_a_users_file_and_repeats_with_its_results_inside_the_inputs
 
 
 @pytest.mark.parametrize("words", ["--help", "train --print-config"])
+@pytest.mark.slow
 def test_a_closed_pipe_ends_a_command_quietly(words):
     reader, writer = os.pipe()
     os.close(reader)

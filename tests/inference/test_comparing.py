@@ -65,6 +65,7 @@ def test_the_scores_of_a_real_run_are_found(capsys):
     assert (rows[-1]["step"], rows[-1]["sliced_wasserstein"]) == ("3", "0.5182")
 
 
+@pytest.mark.slow
 def test_several_models_are_scored_alike_or_else_there_is_a_warning(capsys):
     for name, step, channels in [("one", 1, 3), ("one", 2, 3), ("two", 3, 1)]:
         save_run(Path(name), step=step, channels=channels)

@@ -11,6 +11,8 @@ from saved_models import PETS, command, save_run
 
 from gan_ddp.storage.runs.checkpoint_file import read_checkpoint, write_checkpoint
 
+pytestmark = pytest.mark.slow
+
 METRICS = {"frechet_distance", "kid", "precision", "recall", "density", "coverage", "sliced_wasserstein"}
 
 

@@ -51,6 +51,8 @@ def test_torch_export_programs_run_at_any_batch_size_without_gan_ddp(tmp_path):
     torch.save(cases, tmp_path / "cases.pt")
     script = """
 import sys, torch
+
+pytestmark = pytest.mark.slow
 sys.modules["gan_ddp"] = None
 for name, cases in torch.load("cases.pt").items():
     generator = torch.export.load(f"{name}.pt2").module()

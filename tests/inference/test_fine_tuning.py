@@ -4,7 +4,8 @@ from saved_models import PETS, command, save_run, varied_nets
 from torch import nn
 
 from gan_ddp.errors import UserError
-from gan_ddp.storage.fine_tuning import freeze_first_layers, initialise_from
+from gan_ddp.storage.fine_tuning import initialise_from
+from gan_ddp.training.frozen_weights import freeze_first_layers
 
 NAMES = ["dcgan", "wgan_gp", "sngan", "biggan", "stylegan2", "r3gan"]
 
@@ -15,7 +16,7 @@ def same_weights(new, old):
 
 def test_the_same_nets_are_loaded_whole_and_quietly(tmp_path, capsys):
     old, new = save_run(tmp_path, classes=PETS), varied_nets(classes=PETS, width=4)
-    initialise_from(str(tmp_path), *new, PETS, False)
+    initialise_from(str(tmp_path), new._asdict(), PETS, False)
     assert all(map(same_weights, new, old))
     assert "warning" not in capsys.readouterr().err
 
@@ -24,7 +25,7 @@ def test_the_same_nets_are_loaded_whole_and_quietly(tmp_path, capsys):
 @pytest.mark.parametrize("classes", [["fox", "owl", "cat"], ["fox", "owl", "yak", "cat", "emu"]], ids=["3", "5"])
 def test_known_classes_keep_their_images_and_scores_under_new_labels(name, classes, tmp_path, capsys):
     old, new = save_run(tmp_path, name, PETS), varied_nets(name, classes, width=4)
-    initialise_from(str(tmp_path), *new, classes, False)
+    initialise_from(str(tmp_path), new._asdict(), classes, False)
     z = torch.randn(4, old.generator.latent_dim)
     old_labels, new_labels = (torch.tensor([names.index("fox"), names.index("cat")] * 2) for names in (PETS, classes))
     images = old.generator(z, old_labels)
@@ -37,7 +38,7 @@ def test_known_classes_keep_their_images_and_scores_under_new_labels(name, class
 @pytest.mark.parametrize(("old_classes", "new_classes"), [(PETS, []), ([], PETS)])
 def test_classes_can_be_added_or_dropped(old_classes, new_classes, tmp_path, capsys):
     old, new = save_run(tmp_path, classes=old_classes), varied_nets(classes=new_classes, width=4)
-    initialise_from(str(tmp_path), *new, new_classes, False)
+    initialise_from(str(tmp_path), new._asdict(), new_classes, False)
     assert torch.equal(new.generator.project.weight[:, :100], old.generator.project.weight[:, :100])
     assert torch.equal(new.discriminator.stem.weight, old.discriminator.stem.weight)
     (warning,) = (line for line in capsys.readouterr().err.splitlines() if "Not loaded" in line)
@@ -46,7 +47,7 @@ def test_classes_can_be_added_or_dropped(old_classes, new_classes, tmp_path, cap
 
 def test_layers_of_another_shape_are_reported_and_keep_their_fresh_weights(tmp_path, capsys):
     old, new, fresh = save_run(tmp_path), varied_nets(channels=1, width=4), varied_nets(channels=1, width=4)
-    initialise_from(str(tmp_path), *new, [], False)
+    initialise_from(str(tmp_path), new._asdict(), [], False)
     assert same_weights(new.generator.convs[0], old.generator.convs[0])
     assert same_weights(new.generator.convs[1], fresh.generator.convs[1])
     report = capsys.readouterr().err
@@ -57,7 +58,7 @@ def test_layers_of_another_shape_are_reported_and_keep_their_fresh_weights(tmp_p
 def test_an_export_starts_the_generator_alone(tmp_path, capsys):
     old, new = save_run(tmp_path), varied_nets(width=4)
     command("export", tmp_path, "--out", tmp_path / "model.safetensors")
-    initialise_from(str(tmp_path / "model.safetensors"), *new, [], False)
+    initialise_from(str(tmp_path / "model.safetensors"), new._asdict(), [], False)
     assert same_weights(new.generator, old.generator)
     assert "holds no discriminator" in capsys.readouterr().err
 
@@ -66,13 +67,13 @@ def test_an_export_starts_the_generator_alone(tmp_path, capsys):
 def test_a_model_of_which_nothing_fits_is_refused(name, width, tmp_path):
     save_run(tmp_path)
     with pytest.raises(UserError, match=r"No layer.*model.name=dcgan.*'width': 4"):
-        initialise_from(str(tmp_path), *varied_nets(name, width=width), [], False)
+        initialise_from(str(tmp_path), varied_nets(name, width=width)._asdict(), [], False)
 
 
 def test_matching_classes_imports_a_stored_path_only_when_trusted(tmp_path):
     save_run(tmp_path, "gan_ddp.models.generation.dcgan:build", PETS)
     with pytest.raises(UserError, match=r"run\.trust_code=true"):
-        initialise_from(str(tmp_path), *varied_nets(classes="ab", width=4), ["a", "b"], False)
+        initialise_from(str(tmp_path), varied_nets(classes="ab", width=4)._asdict(), ["a", "b"], False)
 
 
 def frozen(net):

@@ -40,7 +40,7 @@ def assert_close(ours, theirs):
 def nets_and_inputs(path):
     stored, G = read_model(path), gan_ddp.load_generator(path)
     assert stored.discriminator_problem is None
-    D = stored.description.build(trust_code=False)[1]
+    D = stored.description.build(False, "discriminator")
     D.load_state_dict(stored.discriminator)
     return G, D, torch.randn(8, G.latent_dim), torch.arange(8) % len(G.class_names) if G.class_names else None
 
@@ -116,6 +116,7 @@ def test_seeds_give_the_originals_images_also_after_export(tmp_path):
         assert (read_png(picture).int() - levels(expected[0])).abs().max() <= 1
 
 
+@pytest.mark.slow
 def test_init_from_alone_fine_tunes_and_two_ranks_compute_what_one_does(tmp_path):
     their_g, their_d = files.stylegan3(layers=3, most=4, radial=True), files.critic((4, 4, 4), group=2)
     path = files.save_pickle(

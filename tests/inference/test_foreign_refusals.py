@@ -117,7 +117,8 @@ def test_a_changed_byte_in_an_archive_is_noticed(tmp_path):
 
 def test_a_generator_is_of_use_without_its_discriminator(tmp_path, capsys):
     path = files.save_pickle(tmp_path / "a.pkl", files.stylegan2(), files.critic() | {"b8.conv0.activation": "relu"})
-    initialise_from(str(path), *read_model(path).description.build(False), [], False)
+    nets = {role: read_model(path).description.build(False, role) for role in ("generator", "discriminator")}
+    initialise_from(str(path), nets, [], False)
     warning = " ".join(capsys.readouterr().err.split())
     assert "starts from random weights" in warning
     assert "'b8.conv0.activation' is 'relu'" in warning
@@ -140,6 +141,7 @@ def spoil(net, rng):
 
 
 @pytest.mark.parametrize("kind", ["stylegan2", "stylegan3", "r3gan", "rosinality"])
+@pytest.mark.slow
 def test_fuzzed_files_end_in_a_working_generator_or_a_user_error(kind, tmp_path):
     rng, path, outcomes = random.Random(kind), tmp_path / "a", set()
     torch.manual_seed(0)

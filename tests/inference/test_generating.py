@@ -94,6 +94,7 @@ def test_an_animation_visits_its_seeds_images(file, channels, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["dcgan", "stylegan2"])
+@pytest.mark.slow
 def test_projection_recovers_an_image_that_the_generator_can_make(name, tmp_path, capsys):
     generator = save_run(tmp_path, name, PETS, latent_dim=8).generator
     target = levels(generator(latent(generator, 99), torch.tensor([2])))[0]
@@ -112,6 +113,7 @@ def test_projection_recovers_an_image_that_the_generator_can_make(name, tmp_path
     assert name != "dcgan" or "Class: fox" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_projection_lowers_the_perceptual_distance_and_never_swaps_it(tmp_path, monkeypatch, capsys):
     def offline(*_, **__):
         raise OSError("offline")
@@ -132,6 +134,7 @@ def test_projection_lowers_the_perceptual_distance_and_never_swaps_it(tmp_path, 
 
 
 @pytest.mark.parametrize(("name", "code"), [("dcgan", "z"), ("stylegan2", "w")])
+@pytest.mark.slow
 def test_a_projected_latent_is_sampled_as_it_was_found(name, code, tmp_path, capsys):
     save_run(tmp_path, name, PETS)
     for folder, pet in [("a/found", "dog"), ("b/found", "fox")]:
@@ -188,6 +191,7 @@ def test_a_users_styles_are_pulled_toward_their_measured_mean():
     torch.testing.assert_close(styles.code, torch.full((1, 3, 2), 6.0), atol=0.05, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_mistyped_class_among_thousands_gets_a_short_message(tmp_path, capsys):
     save_run(tmp_path, classes=[f"Species {number}" for number in range(10_000)])
     for word, message in [("dog", "more."), ("SPECIES 77x", "Did you mean 'Species 77'?")]:

@@ -33,6 +33,7 @@ def test_the_grid_and_the_saved_configuration_have_the_size(run):
     assert gan_ddp.load_config(run / "run/config.yaml").data.resolution == SIZE
 
 
+@pytest.mark.slow
 def test_both_exports_give_the_same_images(run, tmp_path):
     for name in ("g.safetensors", "g.onnx"):
         assert command("export", run / "run", "--out", tmp_path / name) == 0
@@ -63,6 +64,7 @@ def test_a_photo_is_projected_and_a_tour_is_made(run, tmp_path):
     assert width > height
 
 
+@pytest.mark.slow
 def test_another_shape_is_no_resumption_but_takes_over_the_convolutions(run, tmp_path, capsys):
     assert train(run, run / "run", "data.resolution=[20,12]", "train.steps=3") == 2
     assert "data.resolution: [12, 20] -> [20, 12]" in capsys.readouterr().err

@@ -18,6 +18,8 @@ from saved_models import command, save_run
 from gan_ddp.cli.main import main
 from gan_ddp.files.pickles import check_pickle
 
+pytestmark = pytest.mark.slow
+
 DEEP = b"\x80\x02})" + b"\x85" * 300_000 + b"K\x01s."
 DOUBLING = b"\x80\x02})" + b"2\x86" * 64 + b"K\x01s."  # A key whose hash would visit 2^64 values.
 

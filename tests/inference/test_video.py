@@ -32,6 +32,7 @@ def test_an_mp4_has_the_form_that_browsers_play_and_the_right_colours(mode, heig
     assert np.abs(frames - expected[:, None, None]).max() <= 4
 
 
+@pytest.mark.slow
 def test_an_mp4_is_written_while_its_frames_are_still_being_drawn(tmp_path):
     def pictures():
         for _ in range(400):

@@ -14,6 +14,8 @@ import gan_ddp
 from gan_ddp.models.ops import blurring
 from gan_ddp.training import kernels
 
+pytestmark = pytest.mark.slow
+
 FILTERS = [
     *(blurring.Filter(4, 4, padding) for padding in range(4)),
     blurring.Filter(4, 1, 1, 2),

@@ -45,6 +45,7 @@ def usual_discriminator(D, x):
     return F.conv2d(x, D.score.weight.unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)).flatten()
 
 
+@pytest.mark.slow
 def test_equals_the_usual_nets_also_under_a_penalty():
     torch.manual_seed(0)
     G, D = (net.double().to(memory_format=torch.channels_last) for net in get_model("dcgan", resolution=64, width=64))

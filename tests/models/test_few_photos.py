@@ -13,6 +13,7 @@ def size(parameters):
     return sum(parameter.numel() for parameter in parameters)
 
 
+@pytest.mark.slow
 def test_at_the_papers_width_the_sizes_are_the_papers():
     with torch.device("meta"):
         G, D = get_model("few_photos", 256, 3, 0, width=128, pixel_head=False)
@@ -28,6 +29,7 @@ def test_the_papers_discriminator_gives_100_logits():
 @pytest.mark.parametrize(
     ("backbone", "resolution", "channels", "num_classes"), [("resnet18", (48, 80), 3, 3), ("dinov2", (64, 64), 1, 0)]
 )
+@pytest.mark.slow
 def test_every_weight_learns_and_none_is_the_backbones(backbone, resolution, channels, num_classes):
     G, D = small_nets(
         "few_photos", resolution, channels, num_classes, dtype=torch.float32, backbone=backbone, backbone_side=64

@@ -121,6 +121,7 @@ def test_autocast_and_the_meta_device(case):
 
 
 @pytest.mark.parametrize("case", ["pix2pix", "cyclegan", "esrgan-unet", "vqgan"])
+@pytest.mark.slow
 def test_a_traced_step_follows_new_inputs_and_its_own_state(case):
     def step(generator, discriminator, x):
         fake = generator(x)
@@ -138,6 +139,7 @@ def test_a_traced_step_follows_new_inputs_and_its_own_state(case):
 
 
 @pytest.mark.parametrize("case", ["pix2pix", "cyclegan", "esrgan-unet", "vqgan"])
+@pytest.mark.slow
 def test_exports_have_free_batch_height_and_width(case):
     generator = nets(case, torch.float32, resolution=16)[0].eval().requires_grad_(False)
     program = export_with_free_sizes(generator, generator.input_channels, generator.stride)

@@ -12,6 +12,8 @@ from torchvision.transforms.functional import normalize
 from gan_ddp.errors import UserError
 from gan_ddp.models.perceptual import Perceptual
 
+pytestmark = pytest.mark.slow
+
 
 def seeded_vgg(configuration, path):
     torch.manual_seed(0)

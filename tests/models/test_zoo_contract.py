@@ -29,6 +29,7 @@ def test_the_zoo_lists_every_model():
         ("r3gan", 10, (20_781_952, 21_280_512), 0),
     ],
 )
+@pytest.mark.slow
 def test_default_sizes_are_the_references(name, num_classes, reference, tolerance):
     with torch.device("meta"):
         nets = get_model(name, 32, 3, num_classes)
@@ -103,6 +104,7 @@ def test_in_eval_mode_a_sample_depends_on_its_latent_and_label_alone(name):
 
 
 @each_model
+@pytest.mark.slow
 def test_the_generator_exports_with_a_dynamic_batch(name):
     G, _ = small_nets(name, dtype=torch.float32)
     batch = {0: torch.export.Dim("batch")}

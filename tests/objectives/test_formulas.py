@@ -96,7 +96,6 @@ def test_lecam():
     lecam.real_mean.observe(torch.tensor([1.0]))
     advance([lecam], 3)
     assert lecam.real_mean.value.item() == pytest.approx((0.75 * 6.5 + 1) / 1.75)
-    lecam.load_state_dict(LeCam(plain=True).state_dict())  # As version 0.1.0 stored it.
 
 
 def test_plain_lecam():

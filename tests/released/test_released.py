@@ -25,6 +25,8 @@ from gan_ddp.distributed.group import Group
 from gan_ddp.storage.loading import read_model
 from gan_ddp.training.resolving import resolve
 
+pytestmark = pytest.mark.slow
+
 COMMON = (
     "data.source=toys:Stripes train.batch_size=4 train.precision=fp64 train.device=cpu train.threads=1 eval.every=0"
 )

@@ -41,6 +41,7 @@ def test_the_gain_is_one_for_identical_gradients_and_the_scale_for_independent_o
     Job(check_gain, independent, ranks=2).expect(0)
 
 
+@pytest.mark.slow
 def test_the_gain_advances_the_schedule_and_is_logged_and_checkpointed(tmp_path):
     base = [*TOY, "strategy.adascale=true", "train.micro_batch_size=2", "schedule.name=linear", "train.steps=20"]
     base += ["log.every=1", sabotage("SIGTERM", 3, once=tmp_path / "stopped")]

@@ -9,6 +9,8 @@ from toys import distance_from_stripes, sabotage
 
 import gan_ddp
 
+pytestmark = pytest.mark.slow
+
 STRATEGIES = ["ddp", "zero", "fsdp", "ps", "redis", "rpc"]
 PENALISED = ["loss.name=wasserstein", "loss.regularizers.gradient_penalty.weight=1", "train.micro_batch_size=4"]
 EXACT = [*TOY, *PENALISED, "train.precision=fp64", "loss.regularizers.r1.every=2", "schedule.name=linear"]

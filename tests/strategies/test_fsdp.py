@@ -20,6 +20,8 @@ from gan_ddp.strategies.tensors import is_sharded, local_part, whole
 from gan_ddp.training import sharded_state
 from gan_ddp.training.build import bare_trainer
 
+pytestmark = pytest.mark.slow
+
 FSDP = ["strategy={name: fsdp, block_megabytes: 0}"]  # Every block on its own, however small.
 PENALTIES = ["loss.regularizers={r1: {gamma: 1}, path_length: {every: 2}}"]
 EXACT = [*TOY, *PENALTIES, "train.precision=fp64", "train.steps=4", "train.micro_batch_size=2"]
@@ -185,7 +187,7 @@ def meet_refusals(folder):
         launch(folder, *TOY, *FSDP, generator=G, discriminator=D)
     with pytest.raises(UserError, match=r"'optim.generator' looks at whole weights"):
         launch(folder, *TOY, *FSDP, "optim.generator.name=torch.optim:Adafactor")
-    with pytest.raises(UserError, match=r"cannot be replayed: under strategy.name=fsdp"):
+    with pytest.raises(UserError, match=r"cannot be replayed: sharded weights"):
         launch(folder, *TOY, *FSDP, "train.replay=true")
     assert not saved_steps(folder)
 
@@ -196,7 +198,7 @@ def test_what_cannot_work_is_refused_before_training(tmp_path):
 
 def test_one_rank_may_shard_too_and_runs_eagerly_in_place_of_compiled(tmp_path):
     output = start(tmp_path, *FSDP, "train.compile=true", "train.precision=fp16").expect(0)
-    assert "Updates run eagerly and uncompiled: under strategy.name=fsdp" in output
+    assert "Updates run eagerly and uncompiled: sharded weights" in output
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")  # noqa: PTH110

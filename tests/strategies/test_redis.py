@@ -14,6 +14,8 @@ from toys import sabotage
 
 from gan_ddp.strategies.servers.redis import link
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "s3cret-word"
 ENDLESS = "train.steps=1000000"
 SLOWLY = sabotage("dawdle", 1, 10**6)

@@ -43,6 +43,7 @@ class Spoil:
     ("pattern", "extra"),
     [("7.png", ["data.cache=false", "train.d_steps=2"]), ("pixels.u8", ["eval={every: 3, samples: 16}"])],
 )
+@pytest.mark.slow
 def test_data_that_fails_under_a_run_is_named_and_the_run_is_saved(tmp_path, photos, pattern, extra):
     options = [*PHOTOS, f"data.source={photos}", f"data.cache_dir={tmp_path / 'cache'}", *extra]
     job = start_python(tmp_path / "run", *options, ranks=2, callbacks=[Spoil(tmp_path, pattern)])
@@ -122,6 +123,7 @@ def test_a_changed_input_is_named(tmp_path, photos):
         train(tmp_path / "run", *options, recipe="pix2pix")
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_its_optimizers_after_photos_were_added_but_not_classes(tmp_path, photos):
     run, options = tmp_path / "run", [*PHOTOS, f"data.source={photos}", "data.conditional=true"]
     train(run, *options, "train.steps=2")

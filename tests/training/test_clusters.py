@@ -25,6 +25,8 @@ from gan_ddp.distributed.network import _suits_nccl
 from gan_ddp.distributed.world import join_world
 from gan_ddp.training import build, launch
 
+pytestmark = pytest.mark.slow
+
 HOST = socket.gethostname()
 
 
@@ -166,7 +168,7 @@ def test_a_rank_that_is_busy_for_long_still_hears_the_cause():
 def fail_unheard(argv):
     failures._PATIENCE /= 20
     if os.environ["RANK"] == "0":
-        launch.prepare = lambda *_: time.sleep(2) or sys.exit(2)
+        launch.set_up = lambda *_: time.sleep(2) or sys.exit(2)
     return main(argv)
 
 

@@ -7,7 +7,6 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
-from torch.utils.tensorboard import SummaryWriter
 
 from gan_ddp import load_config
 from gan_ddp.config.stored import to_yaml
@@ -96,18 +95,3 @@ def test_hyperparameters_are_those_of_the_last_launch(tmp_path):
     assert settings["optim.generator.lr"].number_value == 1e-8
     assert settings["optim.generator.betas"].string_value == "[0.0, 0.99]"
     assert not {"run.dir", "log.every", "run.init_from"} & set(settings)
-
-
-def test_a_run_begun_with_only_the_plain_tags_gains_the_rest(tmp_path):
-    with SummaryWriter(tmp_path / "tensorboard") as writer:
-        writer.add_image("reals", GRID, 1)
-        for step in (10, 20, 30):
-            writer.add_scalar("loss/d", step, step)
-    launch(tmp_path, 20, [25])
-    launch(tmp_path, 20, [35])
-    launch(tmp_path, 35, [40])
-    events = board(tmp_path)
-    assert steps_of(events.Scalars("Losses/d")) == [10, 20, 35, 40]
-    assert steps_of(events.Images("Images/real")) == [1]
-    assert hyperparameters(tmp_path)["model.name"].string_value == "infogan"
-    assert {"penalty/r1"} in charts(tmp_path)

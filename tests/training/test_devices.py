@@ -21,6 +21,8 @@ from gan_ddp.training.ema import copy_of
 from gan_ddp.training.preflight import Findings
 from gan_ddp.training.replay import Replayer
 
+pytestmark = pytest.mark.slow
+
 
 def on_cuda(*values):
     return pytest.param(*values, "cuda", marks=pytest.mark.cuda)

@@ -1,7 +1,10 @@
+import pytest
 from launching import Job
 
 from gan_ddp.cli.doctor import examination, fast_paths
 from gan_ddp.cli.main import main
+
+pytestmark = pytest.mark.slow
 
 
 def quickly(broken):

@@ -13,6 +13,8 @@ import gan_ddp
 from gan_ddp.data import Batches
 from gan_ddp.distributed.draws import Draws
 
+pytestmark = pytest.mark.slow
+
 EXACT = [*TOY, "train.precision=fp64", "ema.rampup=null", "ema.half_life_images=24"]
 OPTIMIZERS = {
     "adam": (torch.optim.Adam, {"betas": (0.5, 0.9)}),

@@ -7,6 +7,8 @@ from launching import Job, assert_same_weights, latest, metrics, start, train
 
 from examples import from_python, gaussians, own_parts
 
+pytestmark = pytest.mark.slow
+
 
 def test_own_loss_and_regulariser(tmp_path):
     overrides = shlex.split(own_parts.__doc__.partition("train.py")[2])

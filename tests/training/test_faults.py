@@ -16,6 +16,8 @@ from toys import sabotage
 from gan_ddp.cli.main import main
 from gan_ddp.training import build
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = "train.steps=1000000"
 
 

@@ -29,6 +29,7 @@ def settled(model, *overrides, recipe=None):
 
 
 @pytest.mark.parametrize("model", ["", "checkpoints/step-00000002.pt", "G.safetensors"])
+@pytest.mark.slow
 def test_recipe_nets_and_size_follow_from_the_model(source, model, capsys):
     assert main(["train", f"run.init_from={source / model}", "--print-config"]) == 0
     config = yaml.safe_load(capsys.readouterr().out)
@@ -66,6 +67,7 @@ def test_a_configuration_changed_in_python_keeps_its_changes():
     assert resolve(changed, Group()) == changed
 
 
+@pytest.mark.slow
 def test_it_trains_where_only_rank_0_has_the_model_and_resumes_without_it(source, tmp_path):
     model = shutil.copytree(source, tmp_path / "model")
     options = [*SHORT, "data.source=toys:Stripes", "optim.generator.lr=0"]
@@ -80,6 +82,7 @@ def test_it_trains_where_only_rank_0_has_the_model_and_resumes_without_it(source
     assert_identical(latest(tmp_path / "parts"), whole)
 
 
+@pytest.mark.slow
 def test_classes_are_kept_if_the_data_has_any(source, tmp_path):
     assert train(tmp_path / "a", f"run.init_from={source}", base=SHORT)["config"]["data"]["conditional"] is True
     unlabelled = torch.zeros(8, 3, 16, 16)

@@ -44,6 +44,7 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_two_ranks_compute_what_one_does(tmp_path, runs, recipe):
     nets = ("generator", "discriminator", "generator_ema", "objective")
     assert_same_weights(train(tmp_path, ranks=2, base=exact(recipe)), latest(runs(recipe)), 1e-7, nets)
@@ -62,6 +63,7 @@ def test_two_ranks_compute_what_one_does(tmp_path, runs, recipe):
         ("autoencoder_kl", "redis", 2),
     ],
 )
+@pytest.mark.slow
 def test_other_strategies_agree(tmp_path, runs, recipe, strategy, ranks):
     found, expected = (
         train(tmp_path, f"strategy.name={strategy}", ranks=ranks, base=exact(recipe)),
@@ -174,6 +176,7 @@ def test_a_vgg_that_cannot_be_fetched_is_refused(tmp_path, monkeypatch, recipe):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_backbone_replays_and_is_not_stored(tmp_path, capsys):
     options = [
         *narrowed("esrgan"),
@@ -212,6 +215,7 @@ def test_evaluate_gives_the_runs_own_scores_and_scores_other_data_whole(runs, tm
     ("recipe", "options", "scale"),
     [("pix2pix", [], 1), ("cyclegan", ["--reverse"], 1), ("esrgan", [], 2), ("vqgan", [], 1)],
 )
+@pytest.mark.slow
 def test_apply_and_exports_give_what_the_generator_gives(runs, tmp_path, recipe, options, scale):
     G = gan_ddp.load_generator(runs(recipe))
     pixels = torch.randint(
@@ -250,6 +254,7 @@ def test_apply_and_exports_give_what_the_generator_gives(runs, tmp_path, recipe,
         torch.testing.assert_close(G.decode(G.encode(x))[..., :21, :34], expected)
 
 
+@pytest.mark.slow
 def test_a_published_esrgan_file_is_a_model_and_fine_tunes(tmp_path):
     G = get_model("esrgan", 16, 1, width=4, blocks=1, scale=2)[0].eval()
     torch.save({"params_ema": G.state_dict()}, tmp_path / "x2.pth", _use_new_zipfile_serialization=False)
@@ -286,6 +291,7 @@ def test_a_command_for_the_other_kind_of_model_names_the_right_one(runs, tmp_pat
     assert "gan-ddp sample" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_patience_and_plateaus_wait_for_d(tmp_path):
     options = [
         "train={steps: 9, pretrain_steps: 4, pretrain_lr: 0}",
@@ -296,6 +302,7 @@ def test_patience_and_plateaus_wait_for_d(tmp_path):
     assert metrics(tmp_path)[4]["lr/d"] == 1e-4
 
 
+@pytest.mark.slow
 def test_the_search_for_the_best_starts_afresh_only_when_the_scored_inputs_change(tmp_path):
     options = [*narrowed("esrgan"), *SHORT, "train.pretrain_steps=0", "optim.generator.lr=0", f"run.dir={tmp_path}"]
     for steps, change, best in [(1, "task.l1=1", 1), (2, "task.l1=2", 1), (3, "task.degradation=realistic", 3)]:
@@ -304,6 +311,7 @@ def test_the_search_for_the_best_starts_afresh_only_when_the_scored_inputs_chang
     assert (tmp_path / "checkpoints/best-step-00000001.pt").exists()
 
 
+@pytest.mark.slow
 def test_evaluate_never_passes_training_images_off_as_held_out(tmp_path, capsys):
     (photos := tmp_path / "photos").mkdir()
     for index in range(12):
@@ -317,6 +325,7 @@ def test_evaluate_never_passes_training_images_off_as_held_out(tmp_path, capsys)
 
 
 @pytest.mark.parametrize("recipe", ["pix2pix", "esrgan"])
+@pytest.mark.slow
 def test_the_variant_in_a_recipes_header_trains_replayed(tmp_path, recipe):
     """pix2pixHD's discriminator on side-by-side files, and Real-ESRGAN."""
     header = (ROOT / "configs" / f"{recipe}.yaml").read_text().splitlines()

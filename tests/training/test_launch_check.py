@@ -67,6 +67,7 @@ def round_transposed_convolutions_otherwise(program):
         ("biggan", "fp32", "attention.0.query", 1.02),  # It is behind a gate that starts at 0.
     ],
 )
+@pytest.mark.slow
 def test_a_fault_in_one_small_gradient_is_found(recipe, precision, prefix, factor):
     with traced(recipe, f"train.precision={precision}") as tracer:
         assert tracer.check() == 0
@@ -81,6 +82,7 @@ def test_a_fault_in_one_small_gradient_is_found(recipe, precision, prefix, facto
         ("wgan_gp", "fp32", "blocks.0.norm2.norm.bias"),  # Its biases before batch norm have only noise.
     ],
 )
+@pytest.mark.slow
 def test_rounding_passes_and_hides_no_fault(recipe, precision, prefix):
     with traced(recipe, f"train.precision={precision}") as tracer:
         round_transposed_convolutions_otherwise(*tracer.programs)

@@ -21,6 +21,8 @@ from gan_ddp.evaluation import distances
 from gan_ddp.evaluation.sampling import Probe
 from gan_ddp.storage.runs.folder import append
 
+pytestmark = pytest.mark.slow
+
 SCORED = [*TOY, "eval={every: 2, samples: 16}", "checkpoint.every=3", "log.sample_every=2", "train.steps=8"]
 
 

@@ -16,6 +16,8 @@ from gan_ddp.cli.main import main
 from gan_ddp.errors import UserError
 from gan_ddp.models import get_model
 
+pytestmark = pytest.mark.slow
+
 NETS = ("generator", "discriminator", "generator_ema", "net/critic", "net/teacher")
 EXACT = [*TOY, "train={precision: fp64, steps: 4}", "optim.critic={lr: 0.01, clip_norm: 0.05}"]
 EXACT += ["optim.discriminator.clip_norm=0.1", "train.d_warmup_steps=1"]

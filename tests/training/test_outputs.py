@@ -14,6 +14,8 @@ import gan_ddp
 from gan_ddp.cli.main import main
 from gan_ddp.models import list_models
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_default_recipe_fills_its_run_folder(tmp_path):
     options = ["train.steps=5", "model.args.width=4", "log.every=2", "log.sample_every=4", "eval.samples=32"]

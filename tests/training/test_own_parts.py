@@ -112,6 +112,7 @@ def test_a_translator_that_uses_view_is_applied_by_the_printed_command(tmp_path,
     assert Image.open(tmp_path / "out/red.png").size == (12, 9)
 
 
+@pytest.mark.slow
 def test_lazy_layers_and_views_of_grey_maps_train_and_resume_exactly(tmp_path):
     options = [*OWN, "model.args={g: LazyMaker, d: LazyViewingJudge}", "train.steps=4", "run.freeze_d_layers=1"]
     whole = train(tmp_path / "whole", base=options, ranks=2)
@@ -126,6 +127,7 @@ def test_lazy_layers_and_views_of_grey_maps_train_and_resume_exactly(tmp_path):
         "model.args.d=TwoHeadedJudge loss.regularizers.aside.name=own_nets:AsideLoss loss.regularizers.r1.every=2",
     ],
 )
+@pytest.mark.slow
 def test_layers_that_only_some_passes_use_learn_alike_on_any_ranks(tmp_path, launch, overrides):
     overrides += " train.precision=fp64 train.steps=8"
     launch(overrides)

@@ -69,6 +69,7 @@ class Tally:
         self.total = state["total"]
 
 
+@pytest.mark.slow
 def test_own_objects_give_the_same_weights_on_any_ranks_and_resume_exactly(tmp_path):
     options = [*SHORT, "train.sync_batchnorm=true"]
     for ranks in (1, 2):
@@ -115,6 +116,7 @@ class StopOnRank1:
             run.stop()
 
 
+@pytest.mark.slow
 def test_one_rank_stops_all(tmp_path):
     assert "Stopped and saved at step 3" in start_python(tmp_path, *TOY, ranks=2, callbacks=[StopOnRank1()]).expect(0)
     assert saved_steps(tmp_path) == [3]

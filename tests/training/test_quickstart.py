@@ -82,6 +82,7 @@ def test_a_generator_with_another_latent_is_refused_by_name():
         DiscriminatorOperation(G, D)(Batch(torch.zeros(2, 1, 16, 16), torch.zeros(2, 6)))
 
 
+@pytest.mark.slow
 def test_two_ranks_train_it_as_one_does_also_under_a_lazy_penalty(tmp_path):
     base = [*SHORT, "loss.regularizers.r1.every=2"]
     assert_same_weights(train(tmp_path / "two", ranks=2, base=base), train(tmp_path / "one", base=base), 1e-7)

@@ -8,7 +8,9 @@ from PIL import Image
 from gan_ddp.cli.main import main
 from gan_ddp.config.loading import list_recipes
 from gan_ddp.evaluation import sampling
-from gan_ddp.training import previews
+from gan_ddp.training.callbacks import previews
+
+pytestmark = pytest.mark.slow
 
 SHORT = ["train.steps=4", "train.device=cpu", "train.threads=1", "eval.every=0"]
 RECIPES = [recipe for recipe in list_recipes() if recipe != "stylegan3_t"]  # It is stylegan3_r with other numbers.

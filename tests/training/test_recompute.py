@@ -12,6 +12,8 @@ from gan_ddp.config.loading import list_recipes
 from gan_ddp.distributed.world import join_world
 from gan_ddp.training.build import bare_trainer
 
+pytestmark = pytest.mark.slow
+
 
 def trained(world, recipe, *overrides):
     """The nets' state after three steps, and the bytes that autograd kept for backward on the way."""

@@ -23,12 +23,15 @@ from torch import nn
 
 import gan_ddp
 from gan_ddp.distributed.world import join_world
+from gan_ddp.evaluation.sampling import spread_indices
 from gan_ddp.tasks.batch import Batch
 from gan_ddp.training.build import bare_trainer
 from gan_ddp.training.callbacks.profiling import count_calls
 from gan_ddp.training.replay import Replayer, update
 from gan_ddp.training.replay.program import Program
 from gan_ddp.training.replay.tape import Tape
+
+pytestmark = pytest.mark.slow
 
 EVERYTHING = [
     *TOY,
@@ -70,10 +73,12 @@ def test_every_strategy(tmp_path, ranks, option):
 
 
 class Poisoned(toys.Stripes):
-    """Floats, of which one item is infinite."""
+    """Floats, of which one item is infinite. The launch does not look at that one."""
+
+    poisoned = min(set(range(50)) - set(spread_indices(50, 32).tolist()) - {0, 1})
 
     def __getitem__(self, index):
-        return self.images[index] / 127.5 - 1 + (torch.inf if index == 7 else 0)
+        return self.images[index] / 127.5 - 1 + (torch.inf if index == self.poisoned else 0)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

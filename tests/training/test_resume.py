@@ -22,6 +22,8 @@ from toys import sabotage
 
 from gan_ddp.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 # Everything that has state.
 STATEFUL = [
     *TOY,

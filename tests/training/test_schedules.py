@@ -14,6 +14,8 @@ from gan_ddp.objectives.objective import Objective
 from gan_ddp.training.schedules import Schedule
 from gan_ddp.training.statistics import Statistics
 
+pytestmark = pytest.mark.slow
+
 
 def schedule(*overrides):
     config = gan_ddp.load_config(None, ["train.steps=6", "optim.generator.lr=2", *overrides])

@@ -12,6 +12,8 @@ from torch import nn
 
 import gan_ddp
 
+pytestmark = pytest.mark.slow
+
 EXACT = [*TOY, "train={precision: fp64, steps: 3}"]
 
 

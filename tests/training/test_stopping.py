@@ -11,7 +11,9 @@ from launching import TOY, Job, assert_identical, assert_same_weights, latest, m
 
 import gan_ddp
 from gan_ddp.cli.main import main
-from gan_ddp.training import callbacks
+from gan_ddp.training import loop
+
+pytestmark = pytest.mark.slow
 
 NORMED = [*TOY, "model.args.norm=true", "optim.generator.lr=0.05", "train.steps=8"]
 TRANSLATOR = [*TOY, "model.name=toys:build_translator", "task={name: translate, backbone: null}"]
@@ -89,7 +91,7 @@ def test_an_average_that_needs_the_data_is_calibrated_once_the_state_is_safe(tmp
 
 
 def test_steps_that_a_launcher_would_not_wait_for_are_each_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(callbacks, "_SLOW_STEP_SECONDS", 0)
+    monkeypatch.setattr(loop, "_SLOW_STEP_SECONDS", 0)
     gan_ddp.train(gan_ddp.load_config(None, [*NORMED, "train.steps=4", f"run.dir={tmp_path}"]))
     assert saved_steps(tmp_path) == [2, 3, 4]
 
@@ -138,7 +140,7 @@ def test_a_replayed_launch_tries_a_grid_and_a_score_before_its_first_step(tmp_pa
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     config = gan_ddp.load_config(None, [*NORMED, "train.replay=true", "eval.every=4", f"run.dir={tmp_path}"])
-    for hungry in ("evaluation.evaluator.to_uint8", "training.previews.side_by_side"):
+    for hungry in ("data.fields.image.to_uint8", "training.callbacks.previews.side_by_side"):
         with monkeypatch.context() as patch, pytest.raises(gan_ddp.UserError, match="no memory is left for sampling"):
             patch.setattr(f"gan_ddp.{hungry}", exhausted)
             gan_ddp.train(config)

@@ -65,6 +65,7 @@ def test_a_terms_own_weights_are_trained_and_saved_and_its_backbone_is_not(learn
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 2), ("zero", 2), ("ps", 3), ("rpc", 2), ("redis", 2)])
+@pytest.mark.slow
 def test_every_strategy_trains_a_task_and_its_terms(tmp_path, learnt_alone, strategy, ranks):
     options = ["optim.discriminator.lr=0.05", f"strategy.name={strategy}"]
     train(tmp_path, *options, "train.steps=3", ranks=ranks, base=LEARNT)
@@ -77,6 +78,7 @@ class Negating(gan_ddp.Task):
         return {"l2": 100 * F.mse_loss(scene.fakes, scene.reals)}
 
 
+@pytest.mark.slow
 def test_pairs_reach_a_task_and_are_not_dropped_without_a_word(tmp_path, capsys):
     inputs = torch.rand(24, 1, 8, 8, generator=torch.Generator().manual_seed(0)) * 2 - 1
     torch.manual_seed(0)
@@ -133,6 +135,7 @@ def build_with_features(resolution, channels, num_classes):
     return G, D
 
 
+@pytest.mark.slow
 def test_feature_matching_takes_its_means_over_all_ranks(tmp_path):
     base = [*TOY, "train.precision=fp64", "loss.regularizers.feature_matching.weight=5"]
     assert "returns (logits, features)" in start(tmp_path / "none", base=base).expect(2)

@@ -3,8 +3,11 @@
 import signal
 
 import psutil
+import pytest
 from launching import PATIENCE, TOY, assert_identical, latest, metrics, saved_steps, torchrun, train, wait_until
 from toys import sabotage
+
+pytestmark = pytest.mark.slow
 
 
 def test_max_restarts_recovers_from_a_killed_rank(tmp_path):
