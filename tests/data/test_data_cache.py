@@ -111,7 +111,7 @@ def test_a_full_disk_is_reported_first_and_decoding_on_the_fly_works(photos, cac
         load_dataset(photos, 4)
     assert not list(cache.rglob("pixels.u8"))
     data = load_dataset(write_files(photos, {"cat/0.png": b""}), 4, cache=False)
-    assert named(data) == {10: "cat", 20: "cat", 30: "dog"} and not list(cache.rglob("pixels.u8"))
+    assert named(data) == {10: "cat", 20: "cat", 30: "dog"} and not next(cache.rglob("pixels.u8")).stat().st_size
     (photos / "cat/b.png").unlink()
     with pytest.raises(UserError, match=r"cat/b\.png' changed during the run"):
         data[1]

@@ -14,6 +14,8 @@ from gan_ddp.models.registry import MODELS
 from gan_ddp.storage.export_file import encode_export
 from gan_ddp.storage.loading import load_model
 
+pytestmark = pytest.mark.slow
+
 ARCHITECTURES = list({MODELS.find(name): name for name in reversed(list_models())}.values())
 
 
@@ -51,8 +53,6 @@ def test_torch_export_programs_run_at_any_batch_size_without_gan_ddp(tmp_path):
     torch.save(cases, tmp_path / "cases.pt")
     script = """
 import sys, torch
-
-pytestmark = pytest.mark.slow
 sys.modules["gan_ddp"] = None
 for name, cases in torch.load("cases.pt").items():
     generator = torch.export.load(f"{name}.pt2").module()

@@ -17,6 +17,8 @@ from PIL import Image
 import gan_ddp
 from gan_ddp.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 TASKS = ["generate", "translate", "cycle", "upscale", "autoencode", "inpainting"]
 
 
@@ -66,8 +68,6 @@ def test_its_examples_run_unchanged():
     script = """
 import runpy, sys
 from gan_ddp.cli.main import main
-
-pytestmark = pytest.mark.slow
 assert main("apply inpainting/run maps/a/0.png --out square --trust-code --tile 16".split()) == 0
 sys.argv[1:] = ["train.steps=2", "train.device=cpu", "eval.every=0"]
 for example in ("from_python", "gaussians"):

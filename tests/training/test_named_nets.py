@@ -13,6 +13,7 @@ from torch import nn
 import gan_ddp
 from examples import distillation
 from gan_ddp.cli.main import main
+from gan_ddp.config.schema import ROLES, ModelConfig
 from gan_ddp.errors import UserError
 from gan_ddp.models import get_model
 
@@ -270,9 +271,8 @@ def test_nets_of_two_models_train_together_and_loading_builds_only_g(tmp_path, c
     with pytest.raises(UserError, match=r"lone_discriminator.*trust"):
         train(tmp_path / "tuned", *common, f"run.init_from={tmp_path / 'run'}")
     tuned = train(tmp_path / "tuned", *common, f"run.init_from={tmp_path / 'run'}", "run.trust_code=true")
-    assert all(
-        tuned["config"]["model"][role] == saved["config"]["model"][role] for role in ("generator", "discriminator")
-    )
+    models = [ModelConfig(**each["config"]["model"]) for each in (tuned, saved)]
+    assert all(models[0].of(role) == models[1].of(role) for role in ROLES)
     other_d = train(
         tmp_path / "other",
         *common,

@@ -7,7 +7,7 @@ from PIL import Image
 
 from gan_ddp.cli.main import main
 from gan_ddp.config.loading import list_recipes
-from gan_ddp.evaluation import sampling
+from gan_ddp.evaluation import calibration
 from gan_ddp.training.callbacks import previews
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def test_on_two_ranks_a_killed_replayed_run_ends_as_an_unbroken_eager_one(tmp_pa
 @pytest.mark.parametrize("recipe", list_recipes())
 def test_it_trains_and_samples_at_48_by_80(tmp_path, monkeypatch, recipe):
     monkeypatch.setattr(previews, "_GRID_SIDE", 1)  # Or these two would cost more than the training.
-    monkeypatch.setattr(sampling, "_CALIBRATION_SAMPLES", 2)
+    monkeypatch.setattr(calibration, "_MOST_SAMPLES", 2)
     photos, run, out = (tmp_path / name for name in ("photos", "run", "out"))
     for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(4, 48, 80, 3), dtype=np.uint8)):
         (photos / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
