@@ -12,6 +12,7 @@ optim:  # Without the decay, the weights grow until G's jitter shows in its imag
 train:
   steps: 2400
   batch_size: 64
+  reuse_fakes: true  # For these nets, the steps that it saves are worth more than fresh fakes.
 log:
   every: 100
 eval:
