@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 BATCH = 16
 COMMON = f"data.resolution=64 data.flip=true train.batch_size={BATCH} train.threads=1 eval.every=0 log.every=100"
+COMMON += " train.reuse_fakes=true"
 OWN = {"few_photos": "", "dcgan": "", "stylegan2_ada": "model.args.width=64"}
 
 

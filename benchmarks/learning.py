@@ -21,7 +21,7 @@ def rates(generator: float, discriminator: float) -> str:
 
 COMMON = (
     f"data.source={FASHION_MNIST} data.resolution=32 train.batch_size=32 train.threads=1 "
-    "ema.half_life_images=3000 eval.every=0 log.every=100"
+    "train.reuse_fakes=true ema.half_life_images=3000 eval.every=0 log.every=100"
 )
 NARROWED = {
     "dcgan": f"data.conditional=true model.args.width=32 {rates(5e-4, 5e-4)} schedule.name=linear train.steps=6000",
@@ -34,7 +34,7 @@ NARROWED = {
     "loss.regularizers.r1.gamma=0.1 loss.regularizers.path_length.every=8 train.steps=3500",
     "r3gan": "model.args.width=64 model.args.taper_from=8 model.args.blocks=1 model.args.group_size=16 "
     f"{rates(1e-3, 1e-3)} train.burn_in=0.5 schedule.span=1 augment.name=none ema.final_half_life_images=3000 "
-    "data.flip=false train.reuse_fakes=true train.steps=2800",
+    "data.flip=false train.steps=2800",
 }
 
 

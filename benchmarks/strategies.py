@@ -22,6 +22,7 @@ from gan_ddp.strategies.servers.redis.private import PrivateRedis
 from gan_ddp.training.trainer import Trainer
 
 COMMON = ["model.name=dcgan", "train.threads=1", "train.device=cpu", "eval.every=0", "log.every=50"]
+COMMON += ["train.reuse_fakes=true", "train.sync_batchnorm=false"]
 # All over TCP, as between nodes.
 RANKS_AND_OPTIONS = {
     "ddp": (2, []),

@@ -23,7 +23,7 @@ from gan_ddp.cli.main import main
 from gan_ddp.distributed import failures, gpus, group, world
 from gan_ddp.distributed.network import _suits_nccl
 from gan_ddp.distributed.world import join_world
-from gan_ddp.training import build, launch
+from gan_ddp.training import build, setup
 
 pytestmark = pytest.mark.slow
 
@@ -168,7 +168,7 @@ def test_a_rank_that_is_busy_for_long_still_hears_the_cause():
 def fail_unheard(argv):
     failures._PATIENCE /= 20
     if os.environ["RANK"] == "0":
-        launch.set_up = lambda *_: time.sleep(2) or sys.exit(2)
+        setup.build_strategy = lambda *_: time.sleep(2) or sys.exit(2)
     return main(argv)
 
 

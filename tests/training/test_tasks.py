@@ -27,7 +27,10 @@ def test_the_example_trains_on_any_ranks_replays_and_resumes(tmp_path):
     assert_identical(kill_and_resume(tmp_path / "broken", *options, "train.replay=true", ranks=2), whole)
     assert whole["best"]["metric"] == "eval/l1"
     assert metrics(tmp_path / "whole")[-1]["loss/l1"] > 0
-    assert Image.open(tmp_path / "whole" / "samples" / "step-00000006.png").size == (6 * 10, 8 * 10)
+    assert Image.open(tmp_path / "whole" / "samples" / "step-00000006.png").size == (
+        6 * 10,
+        10,
+    )  # The two held-out images.
 
 
 class Learnt(nn.Module):
