@@ -17,7 +17,6 @@ from gan_ddp.config.schema import Config
 from gan_ddp.data.batches import _Shares
 from gan_ddp.storage.runs.checkpoint_writer import CheckpointWriter
 from gan_ddp.strategies import ddp
-from gan_ddp.training.callbacks import Run
 from gan_ddp.training.callbacks.checkpointing import Checkpointer
 from gan_ddp.training.callbacks.previews import Previewer
 from gan_ddp.training.callbacks.reporting import Meter, Recorder
@@ -25,6 +24,7 @@ from gan_ddp.training.callbacks.scoring import Scorer
 from gan_ddp.training.ema import AveragedGenerator
 from gan_ddp.training.feed import Feed
 from gan_ddp.training.guards import SkipGuard
+from gan_ddp.training.loop import Loop
 from gan_ddp.training.statistics import Statistics
 from gan_ddp.training.trainer import Trainer
 
@@ -61,7 +61,7 @@ def main() -> None:
         (SkipGuard, "before_update"),
         (SkipGuard, "after_update"),
         (ddp, "gradient_norm"),
-        (Run, "_agree"),
+        (Loop, "_agree"),
     ]:
         time_calls(owner, name, "safety checks")
     for owner, name in [(Statistics, "add"), (Meter, "on_step"), (Recorder, "on_step")]:

@@ -22,6 +22,7 @@ from toys import Kill
 
 import gan_ddp
 from gan_ddp.cli.main import main
+from gan_ddp.config.recipes import list_recipes
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 420  # Seconds. It only bounds a hang, and compiling on a busy machine takes minutes.
@@ -47,6 +48,11 @@ PAIRS = ["data.inputs=builtin:fashion"]
 AUTOENCODER = ["task={backbone: null, perceptual: 0}", "train.pretrain_steps=1"]
 AUTOENCODER += ["model.args={width: 4, multipliers: [1, 1], blocks: 1, latent_channels: 2}"]
 STYLEGAN3 = ["model.args={width: 4, layers: 3}", "loss.regularizers.r1.every=3", "augment.probability=0.5"]
+
+
+def distinct_recipes():
+    """Less those that are another with other numbers."""
+    return [recipe for recipe in list_recipes() if recipe not in ("plain", "stylegan3_t")]
 
 
 def narrowed(recipe):

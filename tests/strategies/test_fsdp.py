@@ -9,10 +9,20 @@ import awkward
 import pytest
 import torch
 import toys
-from launching import TOY, Job, assert_identical, assert_same_weights, latest, metrics, narrowed, saved_steps, start
+from launching import (
+    TOY,
+    Job,
+    assert_identical,
+    assert_same_weights,
+    distinct_recipes,
+    latest,
+    metrics,
+    narrowed,
+    saved_steps,
+    start,
+)
 
 import gan_ddp
-from gan_ddp.config.loading import list_recipes
 from gan_ddp.distributed.world import join_world
 from gan_ddp.errors import TrainingError, UserError
 from gan_ddp.storage.runs.disk_buffer import DiskBuffer
@@ -67,7 +77,7 @@ def compare_recipes():
 
     coarser = "strategy={name: fsdp, block_megabytes: 0.01}"
     with join_world("cpu") as world:
-        for recipe in list_recipes():
+        for recipe in distinct_recipes():
             print(recipe, flush=True)
             torch.testing.assert_close(trained(recipe, coarser), trained(recipe), rtol=1e-7, atol=1e-7)
 

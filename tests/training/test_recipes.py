@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from launching import assert_identical, kill_and_resume, latest, metrics, narrowed, start, train
+from launching import assert_identical, distinct_recipes, kill_and_resume, latest, metrics, narrowed, start, train
 from PIL import Image
 
 from gan_ddp.cli.main import main
@@ -13,7 +13,7 @@ from gan_ddp.training.callbacks import previews
 pytestmark = pytest.mark.slow
 
 SHORT = ["train.steps=4", "train.device=cpu", "train.threads=1", "eval.every=0"]
-RECIPES = [recipe for recipe in list_recipes() if recipe != "stylegan3_t"]  # It is stylegan3_r with other numbers.
+RECIPES = distinct_recipes()
 ACCUMULATING = ("dcgan", "stylegan2_ada", "cyclegan")  # It doubles the time to trace.
 
 

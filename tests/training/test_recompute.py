@@ -5,10 +5,9 @@ from itertools import islice
 import awkward
 import pytest
 import torch
-from launching import TOY, Job, assert_same_weights, narrowed, start, train
+from launching import TOY, Job, assert_same_weights, distinct_recipes, narrowed, start, train
 
 import gan_ddp
-from gan_ddp.config.loading import list_recipes
 from gan_ddp.distributed.world import join_world
 from gan_ddp.training.build import bare_trainer
 
@@ -32,7 +31,7 @@ def trained(world, recipe, *overrides):
 
 
 def compare_recipes():
-    cases = [(recipe, *narrowed(recipe), "train.precision=fp64") for recipe in list_recipes()]
+    cases = [(recipe, *narrowed(recipe), "train.precision=fp64") for recipe in distinct_recipes()]
     cases += [("sngan", *narrowed("sngan"), "train.precision=bf16", "loss.regularizers.r1.gamma=1")]
     cases += [(None, *TOY, "model.name=awkward:build", *awkward.PARTS, "loss.regularizers.path_length.weight=1")]
     with join_world("cpu") as world:
