@@ -55,8 +55,12 @@ def check_count(images: int, title: object) -> None:
         raise UserError(f"'{title}' claims {images:,} images, over the limit of {MAX_IMAGES:,}. Use a part of them.")
 
 
+def machine_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def check_unpacked(size: int, title: object) -> None:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = machine_memory()
     if size > memory:
         raise UserError(
             f"'{title}' unpacks to {decimal(size)}, over the limit of this machine's {decimal(memory)} of memory. "

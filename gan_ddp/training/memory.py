@@ -1,19 +1,19 @@
 """Refusing nets that cannot fit in memory, and naming the mend when a run is out of it."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.filesize import decimal
 
 from gan_ddp.config.schema import Config, NetConfig, spelled
+from gan_ddp.data.limits import machine_memory
 from gan_ddp.errors import LocalError, TrainingError, UserError, first_line, is_out_of_memory
 from gan_ddp.models.sizing import count_numbers
 
 
 def require_room(config: Config, role: str, net: NetConfig) -> None:
     """Linux would kill the process without a word, while it built such a net of the zoo."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = machine_memory()
     if 4 * (count := count_numbers(net, role, config.data.resolution, config.data.channels or 1, 0)) > memory:
         raise UserError(
             f"The {role} of {net.name} would have {count:.3g} weights, which need more than this machine's "
