@@ -56,7 +56,7 @@ def add_drawing(parser: argparse.ArgumentParser, default_class: str) -> None:
 
 def add_latents(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--latents", nargs="+", action=_Paths, default=[], metavar="PATH", help="folders or files from `project`"
+        "--latents", nargs="+", action=_Paths, default=[], metavar="PATH", help="from `project`, or .npz and .npy"
     )
 
 

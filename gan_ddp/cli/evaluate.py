@@ -10,7 +10,7 @@ from gan_ddp.cli.arguments import add_loading, parse_arguments, parse_resolution
 
 if TYPE_CHECKING:
     from gan_ddp.config.schema import EvalConfig
-    from gan_ddp.inference.scoring import RealData
+    from gan_ddp.inference.real_data import RealData
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ _at_least_one, _at_least_two = partial(_at_least, 1), partial(_at_least, 2)
 
 def read_scoring(args: argparse.Namespace) -> tuple["RealData", "EvalConfig"]:
     from gan_ddp.config.schema import EvalConfig
-    from gan_ddp.inference.scoring import RealData
+    from gan_ddp.inference.real_data import RealData
 
     config = EvalConfig(features=args.features, weights=args.weights, samples=args.samples, batch_size=args.batch_size)
     real = RealData(

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resolution", type=parse_resolution, required=True, metavar="R", help="a side or HEIGHT,WIDTH"
     )
-    parser.add_argument("--channels", type=int, choices=(1, 3), help="default: 1 for grey sources, else 3")
+    parser.add_argument("--channels", type=int, help="default: as the source has them")
     parser.add_argument("--fit", choices=("crop", "pad"), default="crop", help="for images of other proportions")
     add_value_range(parser, "as data.value_range")
     parser.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help="one of data.args; repeatable")

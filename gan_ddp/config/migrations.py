@@ -1,8 +1,13 @@
 """What earlier releases stored, brought to today's form as it is read. No other file knows of versions."""
 
+import hashlib
 import io
+import json
 import zipfile
 import zlib
+from base64 import b64encode
+from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -16,10 +21,27 @@ _RENAMED_MODELS = {"stylegan2_ada": "stylegan2", **{f"gan_ddp.models.{name}:buil
 _FIRST_SECTIONS = Config.model_fields.keys() - {"task"}
 
 
-def migrate_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
+def migrate_checkpoint(state: dict[str, Any], path: Path) -> dict[str, Any]:
     if state["format_version"] < 3:
         state["config"] = escaped(_migrate_config(state["config"]))
+        if state["config"].get("task", {"name": "generate"})["name"] != "generate":
+            state["data"]["history"] = _trained_files(path.parent.parent, state["data"].get("fingerprint"))
     return state
+
+
+def _trained_files(run: Path, fingerprint: str | None) -> dict[str, str] | None:
+    """Up to 0.2.0, only a run's folder lists its files, those that were held out too."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if (record := json.loads((run / "data-files.json").read_bytes()))["fingerprint"] == fingerprint:
+            digests = b"".join(bytes.fromhex(digest[:8]) for digest, _ in record["files"].values())
+            return {"trained_files": b64encode(digests).decode()}
+    return None
+
+
+def held_out_by_name(stems: Sequence[str], share: float) -> list[int]:
+    """The places that 0.2.0 held out."""
+    count = max(min(max(round(share * len(stems)), 1), 300, len(stems) - 1), 0) if share else 0
+    return sorted(range(len(stems)), key=lambda place: hashlib.sha256(ascii(stems[place]).encode()).digest())[:count]
 
 
 def migrate_description(description: dict[str, Any], version: int) -> dict[str, Any]:
@@ -81,7 +103,8 @@ def migrate_prepared(folder: Path, manifest: dict[str, Any], record: Any) -> tup
         )
     records["start"], records["shape"], records["size"] = np.arange(count) * block, (*shape, 0), shape[:2]
     records["is_grey"], records["label"][rows] = shape[2] == 1, labels
-    found = {key: manifest[key] for key in ("fingerprint", "class_names", "source_channels")}
+    records["content"] = sums  # Its originals are not at hand.
+    found = {key: manifest[key] for key in ("fingerprint", "class_names")}
     found |= {"faults": dict(zip(np.setdiff1d(np.arange(count), rows).tolist(), manifest["skipped"], strict=True))}
     found |= {"value_ranges": manifest.get("value_ranges", {}), "statements": manifest.get("statements", [])}
     preparation = {"side": image["resolution"], "fit": image["fit"], "channels": image["channels"]}

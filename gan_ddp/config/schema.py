@@ -23,6 +23,7 @@ Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
 ValueRange = tuple[float, float] | dict[str, tuple[float, float]]  # Black and white, for all or by type of sample.
 Resolution = int | Sequence[int]  # A side, or the height and the width.
 LONGEST_SIDE = 8192
+Channels = Annotated[PositiveCount, Field(le=LONGEST_SIDE)]
 ROLES = ("generator", "discriminator")  # The two nets that every run has.
 
 
@@ -115,7 +116,7 @@ class RunConfig(Section):
 class DataConfig(Section):
     source: Annotated[str, Field(min_length=1)] = "builtin:fashion"
     resolution: CheckedResolution = 32
-    channels: Literal[1, 3] | None = None  # None: as the source has them.
+    channels: Channels | None = None  # None: as the source has them.
     conditional: bool | None = False  # None: if the source has labels.
     fit: Literal["crop", "pad"] = "crop"
     flip: bool = False
@@ -126,7 +127,7 @@ class DataConfig(Section):
     # For tasks from images to images.
     inputs: Annotated[str, Field(min_length=1)] | None = None
     side_by_side: Literal["input_left", "input_right"] | None = None
-    input_channels: Literal[1, 3] | None = None  # None: 1 if all inputs are grey.
+    input_channels: Channels | None = None  # None: 1 if all inputs are grey.
     input_value_range: ValueRange | None = None
     label_maps: Literal["auto", "inputs", "targets", "both", "neither"] = "auto"
     jitter: Annotated[float, Field(strict=True, ge=1, le=4)] = 1.0

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from gan_ddp import console
 from gan_ddp.config.schema import DataConfig, Resolution, sides, simplest, spelled
-from gan_ddp.data.fields import Field
+from gan_ddp.data.fields import Bands, Field
 from gan_ddp.data.images.scale import stated
 from gan_ddp.data.sources.user_data import is_user_data
 from gan_ddp.data.training_set import TrainingSet
@@ -24,7 +24,7 @@ _MOST_NAMED = 20
 def load_dataset(
     source: str | Path, resolution: Resolution = 32, channels: int | None = None, **options: Any
 ) -> TrainingSet:
-    """A map-style data set of (uint8 C x H x W, label). `options` are the other keys of the `data` section.
+    """A map-style data set of (C x H x W from 0 to 255, label). `options` are the other keys of the `data` section.
 
     With `inputs` or `side_by_side` its items are (input, target), and its `held_out` has those kept for validation.
     """
@@ -155,6 +155,10 @@ def _report(data: TrainingSet) -> None:
         rest = "\n`gan-ddp prepare` lists them all." * (len(skipped) > _MOST_NAMED)
         console.warn(f"Skipped {len(skipped):,} unusable image(s):{list_some(skipped, _MOST_NAMED)}{rest}")
     of_targets, of_inputs = (data.fields.get(name, data.target).value_ranges for name in ("target", "input"))
+    if isinstance(target := data.target, Bands) and target.bands > 1:
+        colours = "" if target.bands == 3 else "; data.channels=3 takes colours from them"
+        mirrored = "" if target.can_mirror else ", and are never mirrored"
+        console.say(f"Bands    All {target.bands} channels are kept as they are{mirrored}{colours}")
     if of_targets:
         console.say(f"Scale    {stated(of_targets)}")
     if of_inputs and of_inputs is not of_targets:

@@ -34,7 +34,7 @@ def _write_folder(config: DataConfig, out: Path) -> Whole:
         earlier = list(out.iterdir()) if out.exists() else []
         if any(path.name not in store.FILES for path in earlier):
             raise UserError(f"--out '{out}' already holds other files. Choose a new or empty folder.")
-        framing = Framing(config.resolution, config.fit, channels=config.channels or origin.source.channels)
+        framing = Framing(config.resolution, config.fit, channels=config.channels or 0)
         (draft := draft_beside(out)).mkdir(parents=True)
         try:
             store.write(draft, origin.source, framing, with_values=True)
@@ -47,12 +47,13 @@ def _write_folder(config: DataConfig, out: Path) -> Whole:
 
 
 def describe(images: Whole) -> str:
-    channels, height, width = images.item_shape
-    size = decimal(len(images) * channels * height * width)
+    channels, *lengths = images.item_shape
+    size = decimal(len(images) * images.fetch([0])[0].nbytes)
     classes = [f"{name}: {count:,}" for name, count in zip(images.class_names, images.class_sizes(), strict=True)]
     skipped = images.skipped
+    shape = "x".join(map(str, lengths))
     lines = [
-        f"{len(images):,} images of {height}x{width} with {channels} channel(s), {size} in {images.store.folder}",
+        f"{len(images):,} images of {shape} with {channels} channel(s), {size} in {images.store.folder}",
         f"{len(classes):,} classes:{list_some(classes, 100)}" if classes else "No class labels",
         f"{len(skipped):,} skipped:{list_some(skipped, len(skipped))}" if skipped else "Nothing skipped",
         *images.statements,

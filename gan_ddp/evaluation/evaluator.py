@@ -91,7 +91,7 @@ class Evaluator:
             }
             if not is_finite:
                 return torch.full((len(outputs), self._width), math.nan)
-            return self._extract(self._data.target.to_stored(outputs))
+            return self._extract(self._data.target.as_saved(outputs))
 
         fake = self._collect(features, count, "Measuring generated samples")
         blocks = [sums for _, sums in sorted(entry for each in self._group.gather(own_sums) for entry in each.items())]
@@ -105,7 +105,7 @@ class Evaluator:
         labels = torch.zeros(count, dtype=torch.int64) if self._num_classes else None
         outputs, batch = self._probe.outputs(generator, count, slice(0, count), labels)
         self._probe.task.metrics(outputs, batch)
-        self._extract(self._data.target.to_stored(outputs))
+        self._extract(self._data.target.as_saved(outputs))
 
     def inputs_digest(self, generator: nn.Module) -> str:
         return self._probe.digest(generator, bool(self._num_classes))
@@ -200,7 +200,7 @@ class Evaluator:
 
     def _data_features(self, data: TrainingSet, indices: Tensor, description: str) -> Tensor:
         return self._collect(
-            lambda rows: self._extract(data.fetch(indices[rows].tolist())[0]), len(indices), description
+            lambda rows: self._extract(data.targets(indices[rows].tolist())), len(indices), description
         )
 
     def _collect(self, features: Callable[[slice], Tensor], count: int, description: str) -> Tensor:
@@ -210,7 +210,7 @@ class Evaluator:
     @torch.no_grad()
     def _extract(self, batch: Tensor) -> Tensor:
         with private_randomness(0, self._group.device), tf32(False):
-            return self._extractor.extract(batch.to(self._group.device)).float().cpu()
+            return self._extractor.extract(batch.to(self._group.device, torch.float32)).float().cpu()
 
     def _build_extractor(self) -> Extractor:
         with private_randomness(0):  # A module with random weights must be the same one on every rank.
@@ -219,7 +219,7 @@ class Evaluator:
             )
 
     def _try_extractor(self) -> Tensor:
-        batch, _ = self._data.fetch(self._real_indices[:2].tolist())
+        batch = self._data.targets(self._real_indices[:2].tolist())
         try:
             return self._extract(batch)
         except RuntimeError as error:

@@ -4,6 +4,7 @@ import hashlib
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from gan_ddp import console
 from gan_ddp.config.registry import import_object, is_import_path
-from gan_ddp.data import to_float
+from gan_ddp.data.pixels import first_colours, to_uint8
 from gan_ddp.errors import UserError, require_extra, suggest
 from gan_ddp.files.pickles import load_state_dict
 from gan_ddp.models.backbones import build_backbone, imagenet_statistics, load_dinov2, naming_the_mend
@@ -29,7 +30,7 @@ _PIXEL_SIDE, _MOST_RAW_VALUES = 16, 1024
 
 @dataclass(frozen=True)
 class Extractor:
-    """`extract` maps a batch of uint8 images, or of other data as it is, to N x F."""
+    """`extract` maps a batch, as the nets have it, to N x F."""
 
     name: str
     resizing: str
@@ -52,7 +53,8 @@ def build_extractor(name: str, weights: str | None, is_images: bool, device: tor
                 "The 'pixels' features take no weights. Name their extractor in eval.features or --features."
             )
         resizing = f"area average to at most {_PIXEL_SIDE}x{_PIXEL_SIDE}"
-        return Extractor(name, resizing if is_images else f"average to at most {_MOST_RAW_VALUES} values", pixels)
+        resizing = resizing if is_images else f"average to at most {_MOST_RAW_VALUES} values"
+        return Extractor(name, resizing, partial(pixels, is_images=is_images))
     if is_import_path(name):
         return _own_module(name, path, device)
     if not is_images:
@@ -63,11 +65,11 @@ def build_extractor(name: str, weights: str | None, is_images: bool, device: tor
         return _inception(path, device) if name == "inception" else _resnet(weights, device)
 
 
-def pixels(batch: Tensor) -> Tensor:
+def pixels(batch: Tensor, is_images: bool = True) -> Tensor:
     """The samples themselves, averaged down to a size at which the metrics are quick."""
-    if batch.dtype == torch.uint8:
+    if is_images:
         size = [min(side, _PIXEL_SIDE) for side in batch.shape[2:]]
-        return F.adaptive_avg_pool2d(to_float(batch), (size[0], size[1])).flatten(1)
+        return F.adaptive_avg_pool2d(batch.float(), (size[0], size[1])).flatten(1)
     values = batch.float().reshape(len(batch), -1)
     return F.adaptive_avg_pool1d(values, min(values.shape[1], _MOST_RAW_VALUES))
 
@@ -102,7 +104,7 @@ def _inception(path: Path | None, device: torch.device) -> Extractor:
     return Extractor(
         "inception",
         "TensorFlow 1 bilinear to 299x299",
-        lambda images: network(images.expand(-1, 3, -1, -1))[0],
+        lambda images: network(to_uint8(first_colours(images)).expand(-1, 3, -1, -1))[0],
         _digest(network),
         network.fc.weight,
         is_standard,
@@ -126,7 +128,9 @@ def _resnet(weights: str | None, device: torch.device) -> Extractor:
 
 def _as_imagenet(images: Tensor) -> Tensor:
     mean, deviation = (each.to(images.device) for each in imagenet_statistics())
-    return (F.interpolate(to_float(images), (224, 224), mode="bicubic", antialias=True).clamp(-1, 1) - mean) / deviation
+    return (
+        F.interpolate(first_colours(images), (224, 224), mode="bicubic", antialias=True).clamp(-1, 1) - mean
+    ) / deviation
 
 
 def _own_module(name: str, path: Path | None, device: torch.device) -> Extractor:
@@ -145,7 +149,7 @@ def _own_module(name: str, path: Path | None, device: torch.device) -> Extractor
     network.to(device).eval()
 
     def extract(batch: Tensor) -> Tensor:
-        features = network(to_float(batch) if batch.dtype == torch.uint8 else batch.float())
+        features = network(batch)
         if not isinstance(features, Tensor) or features.ndim < 2 or len(features) != len(batch):
             raise UserError(f"The feature extractor '{name}' must return one tensor, with a row for each sample.")
         return features.flatten(1)

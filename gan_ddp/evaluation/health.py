@@ -32,13 +32,15 @@ def collapse_warning(
     if len(data) < _FEWEST_REAL_SAMPLES:  # So few samples are a few modes themselves.
         return None
     batches = [data.fetch(part.tolist()) for part in spread_indices(len(data), _SAMPLES).split(batch_size)]
-    real = torch.cat([pixels(items) for items, _ in batches]).double()
+    real = torch.cat(
+        [pixels(data.target.to_net(items, torch.float32), data.is_images) for items, _ in batches]
+    ).double()
     labels = labels_like(torch.cat([labels for _, labels in batches]), len(real)) if num_classes else None
     probe = Probe(Generate() if task is None else task, data, device)
 
     def fake_features(start: int) -> Tensor:
         batch, _ = probe.outputs(generator, len(real), slice(start, min(start + batch_size, len(real))), labels)
-        return pixels(data.target.to_stored(batch)).cpu()
+        return pixels(data.target.as_saved(batch), data.is_images).cpu()
 
     fake = torch.cat([fake_features(start) for start in range(0, len(real), batch_size)]).double()
     if (spacing := _spacing(fake)) < _LEAST_SPACING * _spacing(real):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gan_ddp.data import TrainingSet, to_float, to_uint8
+from gan_ddp.data import TrainingSet
 from gan_ddp.evaluation.extractors import pixels
 
 MOST_PHOTOS = 10_000  # Each is read once a launch, and larger sets are seldom memorised.
@@ -34,10 +34,10 @@ class NearestPhotos:
     def compare(self, samples: Tensor) -> Comparison:
         """`samples` are images in [-1, 1]."""
         samples = samples.detach().float().cpu()
-        distances, mirrored = self._distances(to_uint8(samples))
+        distances, mirrored = self._distances(self._data.target.as_saved(samples))
         ratios, order = _ratios(distances).sort(stable=True)
         nearest = distances.argmin(dim=1)[order]
-        photos = to_float(self._data.fetch(nearest.tolist())[0])
+        photos = self._data.targets(nearest.tolist())
         photos = torch.where(mirrored[order, nearest].view(-1, 1, 1, 1), photos.flip(3), photos)
 
         share, warning = _share_of_copies(ratios), None
@@ -53,7 +53,7 @@ class NearestPhotos:
         features = []
         for block in torch.arange(len(self._data)).split(_BLOCK):
             self._pause()
-            features.append(pixels(self._data.fetch(block.tolist())[0]))
+            features.append(pixels(self._data.targets(block.tolist())))
         return torch.cat(features)
 
     @cached_property

@@ -1,32 +1,35 @@
 """Passing files through a model that takes them."""
 
 import inspect
+import os
+import zlib
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
-from PIL import Image
-from torch import Tensor
 
 from gan_ddp import console
-from gan_ddp.config.schema import ValueRange
-from gan_ddp.data import fields
-from gan_ddp.data.images.originals import Originals
-from gan_ddp.data.limits import MAX_PIXELS, UnusableFile
+from gan_ddp.config.schema import ValueRange, spelled
+from gan_ddp.data.fields import Field, Image
+from gan_ddp.data.images.pages import read_pages, suffix_for, write_pages
+from gan_ddp.data.limits import MAX_PIXELS, UnusableFile, memory_for, read_file
 from gan_ddp.data.sources.containers import Folder
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, printable
+from gan_ddp.inference.footage import VIDEO_SUFFIXES, Footage
 from gan_ddp.inference.output import output_folder
+from gan_ddp.inference.retouching import Retoucher
 from gan_ddp.inference.tiling import TiledNet
 from gan_ddp.storage.loading import Model
 from gan_ddp.tasks.task import Task
 
-Writer = Callable[[BinaryIO], object]  # Computes a result, and writes it.
-_TRIAL_SIDES = {1: 65, 2: 66, 4: 68, 8: 72, 16: 80, 32: 96, 64: 64, 128: 128, 256: 256}  # Odd multiples of strides.
+Result = tuple[str, Callable[[BinaryIO], object]]  # A suffix, and what writes the file.
+_LONGEST_STEM = 251  # Bytes, which leaves room for a suffix.
 
 
 def apply_model(
@@ -36,114 +39,126 @@ def apply_model(
     reverse: bool = False,
     tile: int | None = None,
     value_range: ValueRange | None = None,
+    full_size: bool = False,
 ) -> tuple[int, list[str]]:
     """Write a result to `out` for a file, or for each in a folder and its subfolders.
 
     Returns how many were written, and a line for each file that was skipped, which has been shown as a warning.
-    `tile` is in the input's pixels. Inputs of a type that has no `value_range` get one scale, as a data set would.
     """
+    given, made = _fields(model, reverse)
+    in_tiles = all(isinstance(each, Image) and len(each.shape) == 3 for each in (given, made))
+    stems = _stems(source, out, given, VIDEO_SUFFIXES * in_tiles)
+    if in_tiles:
+        convert = partial(
+            _retouched, replace(retoucher_for(model, reverse, tile, value_range, full_size), paths=[*stems])
+        )
+    else:
+        convert = partial(_at_once, model, given, made)
+    originals, skipped = {path.resolve() for path in stems}, []
+    with output_folder(out) as folder, console.progress("Files", len(stems)) as task:
+        for path, stem in stems.items():
+            try:
+                with private_randomness(0, model.device):
+                    suffix, write = _tried(convert, path)
+                    if (destination := out / f"{stem}{suffix}").resolve() in originals:
+                        raise UserError(f"The results would overwrite {destination}, an input. Choose another --out.")
+                    with folder.file(f"{stem}{suffix}") as file:
+                        write(file)
+            except UnusableFile as error:
+                skipped.append(printable(f"{path}: {error}", one_line=True))
+                console.warn(f"Skipped {skipped[-1]}.")
+            task.advance()
+    return len(stems) - len(skipped), skipped
+
+
+def retoucher_for(
+    model: Model,
+    reverse: bool = False,
+    tile: int | None = None,
+    value_range: ValueRange | None = None,
+    full_size: bool = False,
+) -> Retoucher:
+    """`tile` is in the input's pixels."""
+    given, made = _fields(model, reverse)
+    assert isinstance(given, Image) and isinstance(made, Image)
     if tile is not None and tile < 16:
         raise UserError(f"--tile is {tile}. Give at least 16.")
+    if model.own_task is not None and type(model.own_task).prepare is not Task.prepare:
+        tile = tile or MAX_PIXELS  # It may choose something for the whole image, such as a hole.
+    if full_size or given is made:  # A task such as inpainting changes a part, and resizing would blur the rest.
+        given, made = (each := replace(given, resized_to=None)), each if made is given else made
+    elif given.resized_to:
+        console.say(
+            f"The model learnt on images that were resized to {spelled(given.resized_to)} pixels, so it works at that "
+            "size, and its results are resized back. --full-size runs it on the files' own pixels."
+        )
+    run = partial(model.infer, reverse=True) if reverse else model.infer
+    net = TiledNet.of(model.generator, run, given.shape[0], model.device, tile)
+    restores = model.description.restores and given.shape[0] == made.shape[0]
+    return Retoucher(net, given, made, restores, value_range=value_range)
+
+
+def _fields(model: Model, reverse: bool) -> tuple[Field, Field]:
+    """What G is given and what it makes. They are one object if the task makes its inputs from the targets."""
     if reverse and "reverse" not in inspect.signature(model.generator.forward).parameters:
         raise UserError("This model has one direction only. Leave out --reverse, which is for the task 'cycle'.")
-    given, made = [model.field(name).in_files() for name in ("input", "target")][:: -1 if reverse else 1]
-    destinations = _destinations(source, out, given, made.suffixes[0])
-    run = partial(model.infer, reverse=True) if reverse else model.infer
-    if isinstance(given, fields.Image) and isinstance(made, fields.Image):
-        if model.own_task is not None and type(model.own_task).prepare is not Task.prepare:
-            tile = tile or MAX_PIXELS  # It may choose something for the whole image, such as a hole.
-        originals = Originals(list(destinations), value_range or given.value_ranges)
-        read = partial(_in_tiles, _tiled(model, run, given.shape[0], tile), originals, given.shape[0])
-    else:
-        read = partial(_at_once, model, given, made)
-    skipped = []
-    with output_folder(out) as folder, console.progress("Images", len(destinations)) as task:
-        for path, destination in destinations.items():
-            try:
-                write = read(path)
-            except (UnusableFile, OSError, UserError) as error:  # The last: it needs an extra, or more memory.
-                skipped.append(printable(f"{path}: {getattr(error, 'strerror', error)}", one_line=True))
-                console.warn(f"Skipped {skipped[-1]}.")
-            else:
-                with folder.file(destination.relative_to(out)) as file, private_randomness(0, model.device):
-                    write(file)
-            task.advance()
-    return len(destinations) - len(skipped), skipped
+    made = model.field("target").in_files()
+    given = model.field("input").in_files() if model.description.input_shape else made
+    return (made, given) if reverse else (given, made)
 
 
-def _at_once(model: Model, given: fields.Field, made: fields.Field, path: Path) -> Writer:
-    inputs = given.read(path)[None].to(model.device)
-    return torch.no_grad()(lambda file: made.write(model.infer(inputs)[0], file))
+def _tried(convert: Callable[[Path], Result], path: Path) -> Result:
+    try:
+        with memory_for(path):
+            return convert(path)
+    except (OSError, UserError) as error:  # The last: it needs an extra, or more memory.
+        raise UnusableFile(getattr(error, "strerror", None) or str(error).rstrip(".")) from error
 
 
-def _in_tiles(net: TiledNet, originals: Originals, channels: int, path: Path) -> Writer:
-    image, alpha = originals.read(path, channels)
-    return lambda file: _result(net, image, alpha, path.name).save(file, format="PNG")
+def _at_once(model: Model, given: Field, made: Field, path: Path) -> Result:
+    with torch.no_grad():
+        return made.suffix, partial(made.write, model.infer(given.read(path)[None].to(model.device))[0])
 
 
-def _destinations(source: Path, out: Path, given: fields.Field, suffix: str) -> dict[Path, Path]:
-    """Where each input's result goes. Inputs that share a stem keep their suffixes: a.jpg.png and a.tif.png."""
+def _retouched(retoucher: Retoucher, path: Path) -> Result:
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        return (footage := Footage(path, retoucher)).suffix, footage.write
+    pages = (retoucher(page, path.name) for page in read_pages(read_file(path), getattr(retoucher.given, "axes", None)))
+    return suffix_for(first := next(pages)), partial(write_pages, chain([first], pages))
+
+
+def _stems(source: Path, out: Path, given: Field, further: tuple[str, ...]) -> dict[Path, str]:
+    """Each input's result, from `out` and without its suffix. Inputs that share a stem keep theirs: a.jpg.png."""
     if not source.exists():
         raise UserError(f"There is nothing at '{source}'. Give a file or a folder.")
-    root, inputs = (source, _files_in(source, out, given)) if source.is_dir() else (source.parent, [source])
-    if not inputs:
-        raise UserError(f"Found no {given.kind}s in '{source}'. Give a file, or a folder that holds some.")
-    stems = Counter(str(path.with_suffix("")).casefold() for path in inputs)  # Some file systems ignore case.
-    originals, taken, destinations = {path.resolve() for path in inputs}, set(), {}
+    root, suffixes = source if source.is_dir() else source.parent, given.suffixes + further
+    if not (inputs := _files_in(source, out, suffixes) if source.is_dir() else [source]):
+        what = "images" if isinstance(given, Image) else f"{given.kind} files"
+        raise UserError(f"Found no {what} in '{source}'. Give a file, or a folder that holds some.")
+    counts = Counter(str(path.with_suffix("")).casefold() for path in inputs)  # Some file systems ignore case.
+    taken, stems = set(), {}
     for path in inputs:
-        is_shared = stems[str(path.with_suffix("")).casefold()] > 1
-        folder, name = out / path.parent.relative_to(root), path.name if is_shared else path.stem
-        while str(destination := folder / f"{name}{suffix}").casefold() in taken:
+        folder = path.parent.relative_to(root)
+        name = path.name if counts[str(path.with_suffix("")).casefold()] > 1 else path.stem
+        while str(stem := folder / _shortened(name)).casefold() in taken:
             name += "_"
-        if destination.resolve() in originals:
-            raise UserError(f"The results would overwrite {destination}, which is an input. Choose another --out.")
-        if name != path.stem:
-            console.warn(f"Another input has the stem of {path}, so its result is {destination}.")
-        taken.add(str(destination).casefold())
-        destinations[path] = destination
-    return destinations
+        if stem.name != path.stem:
+            cause = "Another input has the stem" if stem.name == name else "No suffix fits after the name"
+            console.warn(f"{cause} of {path}, so its result has the stem '{stem.name}'.")
+        taken.add(str(stem).casefold())
+        stems[path] = str(stem)
+    return stems
 
 
-def _files_in(source: Path, out: Path, given: fields.Field) -> list[Path]:
+def _shortened(name: str) -> str:
+    if len(encoded := os.fsencode(name)) <= _LONGEST_STEM:
+        return name
+    return f"{encoded[: _LONGEST_STEM - 9].decode(errors='ignore')}~{zlib.crc32(encoded):08x}"
+
+
+def _files_in(source: Path, out: Path, suffixes: tuple[str, ...]) -> list[Path]:
     """An `out` inside the folder holds earlier results, which are not inputs."""
     folder, results = Folder(source), out.resolve()
-    paths = [folder.locate(name) for name in folder.names if name.lower().endswith(given.suffixes)]
+    paths = [folder.locate(name) for name in folder.names if name.lower().endswith(suffixes)]
     holds_source = source.resolve().is_relative_to(results)
     return sorted(path for path in paths if holds_source or not path.parent.resolve().is_relative_to(results))
-
-
-def _tiled(model: Model, run: Callable[[Tensor], Tensor], channels: int, tile: int | None) -> TiledNet:
-    generator, device = model.generator, model.device
-    dtype = next((weight.dtype for weight in generator.parameters()), torch.float32)
-    scale, stride = getattr(generator, "scale", None), getattr(generator, "stride", None)
-    if not (isinstance(scale, int) and isinstance(stride, int)):
-        scale, found_stride = _find_by_trial(run, torch.zeros(1, channels, 1, 1, device=device, dtype=dtype))
-        stride = stride if isinstance(stride, int) else found_stride
-    return TiledNet(generator, run, scale, stride, device, dtype, tile)
-
-
-@torch.no_grad()
-def _find_by_trial(run: Callable[[Tensor], Tensor], pixel: Tensor) -> tuple[int, int]:
-    """The scale, and the smallest stride whose multiples come out at a whole multiple of their size."""
-    for stride, side in _TRIAL_SIDES.items():
-        try:
-            outputs = run(pixel.repeat(1, 1, side, side))
-        except (RuntimeError, ValueError, AssertionError) as error:
-            reason = str(error).partition("\n")[0][:200]
-            continue
-        if outputs.ndim == 4 and outputs.shape[2] == outputs.shape[3] and outputs.shape[2] % side == 0:
-            return outputs.shape[2] // side, stride
-        reason = f"{side}x{side} pixels gave the shape {tuple(outputs.shape)}"
-    raise UserError(
-        f"This model does not map images of {pixel.shape[1]} channels to images a whole number of times as large "
-        f"({reason}). Give it the integer attributes scale and stride."
-    )
-
-
-def _result(net: TiledNet, image: Image.Image, alpha: Image.Image | None, name: str) -> Image.Image:
-    tiles = sum(map(len, net.boxes(image)))
-    with console.progress(f"Tiles of {name}", tiles) if tiles > 1 else nullcontext() as task:
-        result = net(image) if task is None else net(image, task.advance)
-    if alpha is not None:
-        result.putalpha(alpha.resize(result.size, Image.Resampling.BICUBIC))
-    return result

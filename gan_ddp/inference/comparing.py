@@ -3,7 +3,9 @@
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +19,8 @@ from gan_ddp.inference.output import output_file
 from gan_ddp.inference.sampling import MOST_IN_GRID, draw, require_images, seeded
 from gan_ddp.inference.scoring import Report
 from gan_ddp.inference.sheets import Sheet, require_room
-from gan_ddp.storage.loading import Model
+from gan_ddp.storage.description import Description
+from gan_ddp.storage.loading import Model, read_model
 from gan_ddp.storage.runs.checkpoint_file import list_checkpoints, step_name
 from gan_ddp.storage.runs.journal import read_evaluation
 
@@ -32,7 +35,7 @@ class Row:
     name: str
     step: int
     report: Report | None
-    fingerprint: str | None  # Of the data that the scores were measured on.
+    basis: object  # The data and the task with which the scores were measured.
     pictures: list[Image.Image]
 
     @property
@@ -85,7 +88,7 @@ def write_comparison(
     subjects: Subjects,
     out: Path,
     load: Callable[[str], Model],
-    measure: Callable[[str], Report] | None = None,
+    measure: Callable[..., Report] | None = None,
 ) -> list[Row]:
     """A row for each checkpoint of one run, or else for each model. Without `measure`, scores come from the runs."""
     run = Path(names[0]).expanduser()
@@ -95,6 +98,7 @@ def write_comparison(
     if (cells := len(names) * len(subjects)) > MOST_IN_GRID:
         raise UserError(f"A grid holds up to {MOST_IN_GRID:,} images, not {cells:,}. Give fewer seeds or models.")
     rows, failures = [], []
+    measure = measure and partial(measure, rivals=_descriptions(names))
     with output_file(out, [".png"]) as file, console.progress("Comparing", len(names)) as task:
         for name in names:
             try:
@@ -127,6 +131,14 @@ def as_table(rows: list[Row]) -> str:
     return "\n".join("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines)
 
 
+def _descriptions(names: list[str]) -> list[Description]:
+    found = []
+    for name in names:
+        with suppress(UserError), console.silenced():  # Loading it will say what is wrong.
+            found.append(read_model(name).description)
+    return found
+
+
 def _row(name: str, model: Model, subjects: Subjects, cells: int, measure: Callable[[str], Report] | None) -> Row:
     pictures = []
     for picture in subjects.pictures(model):
@@ -140,7 +152,9 @@ def _row(name: str, model: Model, subjects: Subjects, cells: int, measure: Calla
         recorded = read_evaluation(path, step)
     elif path.name in (_BEST, step_name(step, ".pt")):
         recorded = read_evaluation(path.resolve().parent.parent, step)
-    return Row(name, step, Report(*recorded) if recorded else None, model.description.fingerprint, pictures)
+    task = model.description.task
+    basis = model.description.fingerprint, [task.get(key) for key in ("name", "backbone", "weights", "degradation")]
+    return Row(name, step, Report(*recorded) if recorded else None, basis, pictures)
 
 
 def _sheet(rows: list[Row]) -> Image.Image:
@@ -157,8 +171,8 @@ def _sheet(rows: list[Row]) -> Image.Image:
 
 def _warn_about_scores(rows: list[Row]) -> None:
     mend = "--data SOURCE measures them all alike."
-    bases = [(row.fingerprint, row.report.protocol) for row in rows if row.report]
+    bases = [(row.basis, row.report.protocol) for row in rows if row.report]
     if any(basis != bases[0] for basis in bases):
-        console.warn(f"These scores cannot be compared: their data, features or sample counts differ. {mend}")
+        console.warn(f"These scores cannot be compared: their data, networks or sample counts differ. {mend}")
     elif len(bases) < len(rows):
         console.say(f"{len(rows) - len(bases)} of the {len(rows)} models have no recorded score. {mend}")

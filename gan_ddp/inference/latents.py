@@ -1,20 +1,24 @@
 """What an image is made from, and the file in which `project` stores that."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gan_ddp.contracts import has_style_space
-from gan_ddp.errors import UserError
+from gan_ddp.errors import UserError, listing
 from gan_ddp.storage.loading import Model
 
 LATENT_FILE = "latent.safetensors"
+_NAMES = {"z": "z", "w": "w", "ws": "w", "dlatents": "w", "labels": "labels", "c": "labels"}
+_UNNAMED = "z or w"
 _NOISE_SEED_KEY = "gan_ddp.noise_seed"
 
 
@@ -56,6 +60,8 @@ def _read(path: Path) -> tuple[dict[str, Tensor], int]:
     mend = f"Give a folder that `gan-ddp project` wrote, or the {LATENT_FILE} in it."
     if not path.exists():
         raise UserError(f"There are no latents at '{path}'. {mend}")
+    if path.suffix.lower() in (".npy", ".npz"):
+        return _read_arrays(path), 0
     try:
         with safe_open(path, framework="pt") as file:
             tensors = {name: file.get_tensor(name) for name in {"z", "w", "labels"}.intersection(file.keys())}
@@ -67,15 +73,47 @@ def _read(path: Path) -> tuple[dict[str, Tensor], int]:
     return tensors, noise_seed
 
 
+def _read_arrays(path: Path) -> dict[str, Tensor]:
+    """As NVIDIA's projectors and others' tools save them. A bare array is known by its file's name, or its shape."""
+    try:
+        loaded = np.load(path)
+        arrays = {path.stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        found = {
+            _NAMES.get(name.lower(), name): torch.tensor(each.astype(np.float32))
+            for name, each in arrays.items()
+            if name.lower() in _NAMES or len(arrays) == 1
+        }
+    except Exception as error:  # Damaged bytes surface as almost any exception.
+        raise UserError(f"{path} is damaged or holds no plain arrays ({error}). Save it with numpy.savez.") from error
+    if len(arrays) == 1 and not found.keys() & {"z", "w"}:
+        said = {"z", "w"} & set(re.split(r"[\W\d_]+", path.stem.lower().replace("dlatent", "w")))
+        return {said.pop() if len(said) == 1 else _UNNAMED: found.popitem()[1]}
+    if not found.keys() & {"z", "w"}:
+        raise UserError(f"{path} holds no latent named z or w, but {listing(list(arrays))}. Save it under such a name.")
+    if "labels" in found and found["labels"].ndim == 2 and found["labels"].shape[1] != 1:  # NVIDIA's are one-hot.
+        found["labels"] = found["labels"].argmax(1) if found["labels"].numel() else torch.empty(0)
+    return found
+
+
 def _codes(model: Model, tensors: dict[str, Tensor], path: Path) -> tuple[Tensor, bool]:
     generator: Any = model.generator
-    is_style = "w" in tensors
-    codes, wanted = tensors["w" if is_style else "z"].float(), torch.zeros(1, model.latent_dim, device=model.device)
+    wanted = z = torch.zeros(1, model.latent_dim, device=model.device)
+    if has_styles := has_style_space(generator):
+        wanted = generator.styles(z, labels_for(model, 0 if model.description.class_names else None))
+    name = next(name for name in ("w", "z", _UNNAMED) if name in tensors)
+    codes = torch.atleast_2d(tensors[name].float())
+    has_layers = wanted.ndim == 3 and (codes.ndim == 3 or codes.shape == wanted.shape[1:])
+    if name == _UNNAMED and has_styles and not has_layers:
+        raise UserError(f"{path} may hold z or w. Put that letter in its name, as in face_w.npy.")
+    is_style = name == "w" or (name == _UNNAMED and has_styles)
     mend = "Use the model that it was projected with, or project the photo again."
-    if is_style and not has_style_space(generator):
+    if is_style and not has_styles:
         raise UserError(f"{path} holds styles, and this model has none. {mend}")
-    if is_style:
-        wanted = generator.styles(wanted, labels_for(model, 0 if model.description.class_names else None))
+    if not is_style:
+        wanted = z
+    elif wanted.ndim == 3:  # One style may serve all layers.
+        codes = codes if codes.ndim > 2 else codes[None] if has_layers else codes[:, None]
+        codes = codes.expand(-1, wanted.shape[1], -1) if codes.ndim == 3 and codes.shape[1] == 1 else codes
     if codes.shape[1:] != wanted.shape[1:] or not len(codes):
         shape = " x ".join(map(str, ["N", *wanted.shape[1:]]))
         raise UserError(f"The latent in {path} has the shape {tuple(codes.shape)}, and this model's {shape}. {mend}")
@@ -90,6 +128,8 @@ def _labels(
     classes = len(model.description.class_names)
     if not classes or (chosen is not None and (stored is None or not is_style)):
         return [chosen] * count
+    if stored is None and is_style and path.suffix != ".safetensors":  # It only chooses what truncation pulls toward.
+        return [0] * count
     if stored is None:
         raise UserError(f"{path} holds no labels, and this model has classes. Give --class.")
     labels = stored.flatten().tolist()

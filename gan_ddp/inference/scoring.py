@@ -1,27 +1,33 @@
 """Measuring a finished model, or a folder of images, against real data."""
 
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
+from torch.nn.functional import interpolate
 
 from gan_ddp import console
+from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import EvalConfig, Resolution, spelled
-from gan_ddp.data import TrainingSet, open_data
-from gan_ddp.data.fields import Field
-from gan_ddp.data.images.decoding import UnusableFile, as_image
+from gan_ddp.data import TrainingSet, fields, open_data
 from gan_ddp.data.loading import data_config
 from gan_ddp.data.sources.containers import is_litter
 from gan_ddp.data.sources.user_data import is_user_data
 from gan_ddp.data.store.cache import cache_folder
 from gan_ddp.data.store.origins import Request, locate
 from gan_ddp.distributed.group import Group
-from gan_ddp.errors import UserError
+from gan_ddp.errors import UserError, listing
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
+from gan_ddp.inference.real_data import RealData
 from gan_ddp.storage.description import Description
 from gan_ddp.storage.loading import Model, load_model, names_a_model
+from gan_ddp.tasks.batch import Batch
 from gan_ddp.tasks.generate import Generate
 from gan_ddp.tasks.task import Task
 
@@ -44,27 +50,29 @@ class Report:
         return "\n".join(lines)
 
 
-@dataclass(frozen=True)
-class RealData:
-    """What the user said about the real data. The rest follows from the model."""
+class _Shrunk(Generate):
+    """Its samples have the size of the data's."""
 
-    source: str
-    args: dict[str, Any]
-    resolution: Resolution | None = None
-    samples: int | None = None
-    inputs: str | None = None
-    side_by_side: str | None = None
-
-    def open(self, group: Group, field: Field | None = None, **image_format: Any) -> TrainingSet:
-        if self.inputs or self.side_by_side:
-            raise UserError("--inputs and --side-by-side are for a model that takes images. Leave them out.")
-        return open_data(data_config(source=self.source, args=self.args, **image_format), group, field=field)
+    def infer(self, G: Any, batch: Batch) -> Tensor:
+        samples, size = super().infer(G, batch), batch.reals.shape[2:]
+        return samples if samples.shape[2:] == size else interpolate(samples, size, mode="bicubic", antialias=True)
 
 
-def score(subject: str, real: RealData, config: EvalConfig, group: Group, trust_code: bool = False) -> Report:
-    """Score a MODEL or a source of images. All ranks call this."""
+def score(
+    subject: str,
+    real: RealData,
+    config: EvalConfig,
+    group: Group,
+    trust_code: bool = False,
+    rivals: Sequence[Description] = (),
+) -> Report:
+    """Score a MODEL or a source of images. All ranks call this. The `rivals`, it among them, are measured alike."""
     if group.share(names_a_model(subject)):
-        report = _score_model(subject, real, config, group, trust_code)
+        model = group.together(lambda: load_model(subject, trust_code, group.device))
+        if len(steps := set(group.gather(model.description.step))) > 1:
+            raise UserError(f"The ranks found other checkpoints in {subject}, of steps {sorted(steps)}. Name one file.")
+        measure = partial(_score_samples, subject) if model.from_noise else _score_task
+        report = measure(model, _comparable(rivals or [model.description]), real, config, group)
     else:
         report = _score_images(subject, real, config, group)
     if report.scores["frechet_distance"] == float("inf"):
@@ -72,65 +80,59 @@ def score(subject: str, real: RealData, config: EvalConfig, group: Group, trust_
     return report
 
 
-def _score_model(subject: str, real: RealData, config: EvalConfig, group: Group, trust_code: bool) -> Report:
-    model = group.together(lambda: load_model(subject, trust_code, group.device))
-    description = model.description
-    if len(steps := set(group.gather(description.step))) > 1:
-        raise UserError(f"The ranks found different checkpoints in {subject}, of steps {sorted(steps)}. Name one file.")
-    if not model.from_noise:
-        return _score_task(model, real, config, group, trust_code)
+def _comparable(models: Sequence[Description]) -> Sequence[Description]:
+    """The one with the smallest images comes first."""
+
+    def job(model: Description) -> str:
+        scale = f" x{model.item_shape[-1] // model.input_shape[-1]}" if model.input_shape else ""
+        return f"{model.task['name']}{scale} in {model.item_shape[0]} channel(s)"
+
+    if len(jobs := list(dict.fromkeys(map(job, models)))) > 1:
+        raise UserError(
+            f"These models do different jobs, so no score compares them: {listing(jobs)}. Leave out --data."
+        )
+    return sorted(models, key=lambda model: math.prod(model.item_shape))
+
+
+def _score_samples(
+    subject: str, model: Model, rivals: Sequence[Description], real: RealData, config: EvalConfig, group: Group
+) -> Report:
+    description, lead = model.description, rivals[0]
     if config.samples > _MOST_GENERATED:
         raise UserError(f"--samples is {config.samples:,}, and the limit is {_MOST_GENERATED:,}. FID takes 50,000.")
-    if real.resolution not in (None, description.resolution):
+    if real.resolution not in (None, lead.resolution):
         raise UserError(
-            f"{subject} is measured at its own resolution, {spelled(description.resolution)}. Leave out --resolution."
+            f"{subject} is measured at its own resolution, {spelled(lead.resolution)}. Leave out --resolution."
         )
     data = real.open(
         group,
-        None if description.is_images else model.field("target"),
-        resolution=description.resolution,
-        channels=description.channels,
-        fit=description.fit,
+        None if isinstance(field := model.field("target"), fields.Image) else field,
+        resolution=lead.resolution,
+        channels=lead.channels,
+        fit=lead.fit,
         value_range=description.value_ranges or None,
     )
-    _require_alike(subject, description, real.source, data)
-    evaluator = Evaluator(config, data, len(description.class_names), group, real.samples, Generate(model.latent_dim))
+    _require_alike(subject, lead, real.source, data)
+    evaluator = Evaluator(config, data, len(description.class_names), group, real.samples, _Shrunk(model.latent_dim))
     return Report(evaluator.evaluate(model.generator), {"step": description.step, **evaluator.protocol(config.samples)})
 
 
-def _score_task(model: Model, real: RealData, config: EvalConfig, group: Group, trust_code: bool) -> Report:
-    """Of the model's training data, what was held out is scored. Of other data, the val folder or else all."""
-    description = model.description
-    task = group.together(lambda: description.build_task(trust_code, config.batch_size or 64))
-    keys = description.pairing | {"resolution": description.resolution, "fit": description.fit}
-    keys |= {
-        "value_range": description.value_ranges or None,
-        "input_value_range": description.input_value_ranges or None,
-    }
-    if real.inputs or real.side_by_side:
-        keys |= {"inputs": real.inputs, "side_by_side": real.side_by_side}
-    elif task.needs_inputs and not keys.get("side_by_side"):
-        raise UserError("This model is scored on pairs. Give --inputs or --side-by-side beside --data.")
-
-    def open_with(**changes: Any) -> TrainingSet:
-        wanted = data_config(source=real.source, args=real.args, channels=description.channels, **keys | changes)
-        return task.open_data(wanted, group, None)
-
-    resized = {"resolution": real.resolution} if real.resolution else {}
-    as_trained = None
-    with console.silenced(), suppress(UserError):  # Other data need not fit the training's settings.
-        as_trained = open_with()
-    if as_trained is None or as_trained.fingerprint != description.fingerprint:
-        channels = {"input_channels": description.input_shape[0]} if description.input_shape else {}
-        data = open_with(held_out=0.0, jitter=1.0, **channels, **resized)
-    elif len(data := open_with(**resized)) != len(as_trained):
-        raise UserError("At this size other images would be held out than in training. Leave out --resolution.")
-    evaluator = Evaluator(
-        config, data.held_out or data, len(description.class_names), group, real.samples, task.to(group.device)
-    )
+def _score_task(
+    model: Model, rivals: Sequence[Description], real: RealData, config: EvalConfig, group: Group
+) -> Report:
+    """Our tasks only make inputs and score, so rivals share one. A user's may hold what its G needs."""
+    description, lead = model.description, rivals[0]
+    backbone = next((each.task for each in rivals if each.task.get("backbone")), lead.task)
+    shared = lead.task | {key: backbone[key] for key in ("backbone", "weights") if key in backbone}
+    judge = description if is_import_path(lead.task["name"]) else lead.model_copy(update={"task": shared})
+    task = group.together(lambda: judge.build_task(model.trust_code, config.batch_size or 64))
+    if any(each.value_ranges != lead.value_ranges for each in rivals):
+        raise UserError("These models have different scales of values, so no score compares them. Leave out --data.")
+    data, is_held_out = real.unseen_by(rivals, lead, task, group)
+    evaluator = Evaluator(config, data, len(description.class_names), group, real.samples, task.to(group.device))
     protocol = evaluator.protocol(evaluator.sample_count) | task.settled_arguments()
     scores = evaluator.evaluate(model.generator)
-    return Report(scores, {"step": description.step, "held_out": data.held_out is not None, **protocol}, task)
+    return Report(scores, {"step": description.step, "held_out": is_held_out, **protocol}, task)
 
 
 def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group) -> Report:
@@ -163,7 +165,7 @@ def _stored_resolution(subject: str, real: RealData) -> Resolution:
     path = Path(subject).expanduser()
     if not path.exists() and ":" not in subject:
         raise UserError(f"There is no model or folder of images at '{subject}'. Check the path.")
-    size = _first_file_size(path)
+    size: tuple[int, ...] | None = _first_file_size(path)
     if size is None and (size := _first_size(subject, {})):
         other = _first_size(real.source, real.args) or size
         if other != size:
@@ -185,11 +187,9 @@ def _first_file_size(folder: Path) -> tuple[int, int] | None:
     return None
 
 
-def _first_size(source: str, args: dict[str, Any]) -> tuple[int, int] | None:
+def _first_size(source: str, args: dict[str, Any]) -> tuple[int, ...] | None:
     """The height and width in an array, archive, table or prepared folder."""
     if not is_user_data(source):
         config = data_config(source=source, args=args)
-        images = locate(Request.of_targets(config), cache_folder(config)).source
-        with suppress(UnusableFile):
-            return as_image(images.in_bytes(images.read(0))).size[::-1] if len(images) else None
+        return locate(Request.of_targets(config), cache_folder(config)).source.first_size()
     return None

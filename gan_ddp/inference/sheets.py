@@ -26,7 +26,7 @@ class Sheet:
 
     def __init__(self, rows: int, columns: int, size: Sequence[int], channels: int) -> None:
         self._height, self._width = size
-        mode = ("L", "LA", "RGB", "RGBA")[channels - 1]
+        mode = "RGB" if channels > 2 else "L"
         self.picture = Image.new(mode, (columns * (self._width + 2), rows * (self._height + 2)))
 
     def paste(self, picture: Image.Image, row: int, column: int) -> None:

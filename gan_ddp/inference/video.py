@@ -16,7 +16,7 @@ from gan_ddp.inference.sheets import require_room
 _MOST_FRAMES = 1_000_000
 _MOST_FPS = {".mp4": 240, ".gif": 50, ".webp": 50}  # Browsers slow down GIFs that are any faster.
 _LONGEST_SIDE = 8192
-_QUALITY = "17"  # x264's constant rate factor, at about which the eye sees no loss.
+QUALITY = "17"  # x264's constant rate factor, at about which the eye sees no loss.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Video:
         # By name, as moving the index opens the file again. The prefix keeps a colon from naming a protocol.
         container = av.open(f"file:{file.name}", "w", "mp4", options={"movflags": "faststart"})
         with self._encoding(av.error.ExternalError), container:
-            stream = container.add_stream("libx264", self.fps, {"crf": _QUALITY})
+            stream = container.add_stream("libx264", self.fps, {"crf": QUALITY})
             stream.height, stream.width = self.height + self.height % 2, self.width + self.width % 2
             stream.pix_fmt = "yuv420p"
             # Untagged, the colours would be guessed from the frame's size.

@@ -14,6 +14,7 @@ from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import ROLES, CheckedResolution, ModelConfig, NetConfig, TaskConfig
 from gan_ddp.data.fields import Array, Field, Image
 from gan_ddp.data.fields.field import KINDS
+from gan_ddp.data.history import History
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, first_line, suggest
 from gan_ddp.evaluation.calibration import Inputs
@@ -44,7 +45,9 @@ class Description(BaseModel):
     task: dict[str, Any] = {"name": "generate"}  # Its section of the configuration.
     input_shape: tuple[PositiveInt, ...] | None = None
     pairing: dict[str, Any] = {}  # The keys of the data section that say how pairs are made and held out.
+    had_inputs: bool = False  # From `data.inputs`.
     fingerprint: str | None = None  # Of the training data.
+    history: dict[str, str] | None = None  # A `History` of it, unless the task starts from noise.
     value_ranges: dict[str, tuple[float, float]] = {}  # Its black and white, by type of sample.
     input_value_ranges: dict[str, tuple[float, float]] = {}
     kinds: dict[str, dict[str, Any]] = {}  # Of the data's fields, with what else each kind keeps.
@@ -57,6 +60,10 @@ class Description(BaseModel):
         for name in ("target", "input"):
             if self.kinds.get(name, {}).get("kind", Image.kind) in KINDS:  # Others come with the user's code.
                 self.field(name)
+        try:
+            History.of(self.history)
+        except TypeError as error:
+            raise ValueError("the history has unknown parts") from error
         if not isinstance(self.task.get("name"), str):
             raise ValueError("the task has no name")
         if self.discriminator is not None and NetConfig(**self.discriminator).model_dump() != self.discriminator:
@@ -81,13 +88,20 @@ class Description(BaseModel):
             task={"name": own["task"]} if "task" in own else checkpoint["config"].get("task", {"name": "generate"}),
             input_shape=found.get("input_shape"),
             pairing={key: wanted[key] for key in _PAIRING_KEYS if key in wanted},
+            had_inputs=wanted.get("inputs") is not None,
             fingerprint=found.get("fingerprint"),
+            history=found.get("history"),
             value_ranges=found.get("value_ranges", {}),
             input_value_ranges=found.get("input_value_ranges", {}),
             kinds=found.get("kinds", {}),
             supplied=own.get("generator"),
             recipe=config["run"].get("recorded_recipe"),
         )
+
+    @property
+    def restores(self) -> bool:
+        name = self.task["name"]
+        return name in TASKS.names() and getattr(TASKS.find(name), "restores", False)
 
     def field(self, name: str) -> Field:
         """The "target", or the "input". Where the data had none, the task makes it from the target."""

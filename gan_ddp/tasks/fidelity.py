@@ -19,6 +19,7 @@ Backbone = Literal["vgg16", "vgg19", "resnet18", "dinov2"] | None
 
 class FidelityTask(Task):
     higher_is_better = ("psnr", "ssim", "baseline_psnr", "baseline_ssim")
+    restores = True
 
     def __init__(self, backbone: Backbone, weights: str | None, loss_needs_it: bool) -> None:
         super().__init__()

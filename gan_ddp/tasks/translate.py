@@ -17,7 +17,7 @@ from gan_ddp.tasks.scene import Scene
 class Translate(FidelityTask):
     """D sees the input beside the real or the fake target."""
 
-    needs_inputs = True
+    needs_inputs, restores = True, False
 
     def __init__(
         self,

@@ -84,8 +84,8 @@ def conclude(setup: Setup, data: TrainingSet, loop: Loop, scorer: Scorer | None)
     )
     if "generator" in supplied.nets:
         lines.append(f"  G = gan_ddp.load_generator({str(model)!r}, generator=G)  # The averaged weights.")
-    elif data.is_images and setup.objective.task.from_noise:
-        lines.append(f"  gan-ddp sample {quoted} --seeds 0-63 --grid --out samples{trust}")
-    elif data.is_images and supplied.task is None:
-        lines.append(f"  gan-ddp apply {quoted} IMAGE_OR_FOLDER --out results{trust}")
+    elif setup.objective.task.from_noise:
+        lines.append(f"  gan-ddp sample {quoted} --seeds 0-63{' --grid' * data.is_images} --out samples{trust}")
+    elif supplied.task is None:
+        lines.append(f"  gan-ddp apply {quoted} FILE_OR_FOLDER --out results{trust}")
     console.say("\n".join(lines))

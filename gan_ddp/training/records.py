@@ -56,7 +56,7 @@ class Records:
         self._header: dict[str, Any] = {
             "config": to_plain(config),
             "references": digest_references(config),
-            "data": data.describe(),
+            "data": data.describe() | ({"history": setup.history.describe()} if setup.history else {}),
             "supplied": setup.supplied.class_names(),
         }
 

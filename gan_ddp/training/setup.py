@@ -7,16 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import ROLES, Config, OwnNetConfig
 from gan_ddp.data import TrainingSet
+from gan_ddp.data.history import History
 from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, suggest
 from gan_ddp.models.registry import check_model, with_implied_arguments
 from gan_ddp.objectives.objective import Objective
-from gan_ddp.storage.runs.checkpoint_file import read_header
 from gan_ddp.storage.runs.folder import RunFolder, folder_of
 from gan_ddp.strategies.base import Strategy
 from gan_ddp.strategies.optimizers import OptimizerFactory, optimizer_factory
@@ -24,6 +23,7 @@ from gan_ddp.strategies.registry import build_strategy
 from gan_ddp.tasks import build_task
 from gan_ddp.tasks.task import Task
 from gan_ddp.training.feed import Shard
+from gan_ddp.training.lineage import open_with_history
 from gan_ddp.training.machine import Precision, tuned
 from gan_ddp.training.memory import explaining_exhaustion, require_room
 from gan_ddp.training.net_checks import check_names, check_nets, refuse_lazy_layers
@@ -58,6 +58,7 @@ class Setup:
     objective: Objective
     optimizers: dict[str, OptimizerFactory]  # One for each trained net.
     schedule: Schedule
+    history: History | None = None  # What the run will have met of the data, unless it starts from noise.
 
     @property
     def has_user_parts(self) -> bool:
@@ -123,16 +124,16 @@ def build_objective(config: Config, task: Task | None, precision: Precision) -> 
 def open_data(setup: Setup) -> tuple[Setup, TrainingSet]:
     """The configuration comes back with all that it left to the data, the task and the nets."""
     config, task = setup.config, setup.objective.task
-    data = _with_the_runs_split(setup, task.open_data(config.data, setup.world, setup.supplied.data))
+    data, history = open_with_history(config, setup.world, task, setup.supplied.data)
     implied = task.adapt(data, setup.shard.batch_size)
     setup.precision.place(setup.objective)
 
-    is_grey = len(data.item_shape) == 3 and data.item_shape[0] == 1
+    _require_pictures_for_the_zoo(setup, data)
     conditional, channels_last = config.data.conditional, config.train.channels_last
     filled_in: dict[str, dict[str, Any]] = {
         "data": {
             "conditional": bool(data.class_names) if conditional is None else conditional,
-            "channels": config.data.channels or (1 if is_grey else 3),
+            "channels": config.data.channels or (data.item_shape[0] if len(data.item_shape) >= 3 else 3),
         },
         "task": _settled_by_all(task, setup.world) if setup.supplied.task is None else {},
         "model": _with_implied(setup, implied),
@@ -141,20 +142,15 @@ def open_data(setup: Setup) -> tuple[Setup, TrainingSet]:
         "eval": {"features": _features(config, data)},
     }
     sections = {name: getattr(config, name).model_copy(update=values) for name, values in filled_in.items()}
-    return replace(setup, config=config.model_copy(update=sections)), data
+    return replace(setup, config=config.model_copy(update=sections), history=history), data
 
 
-def _with_the_runs_split(setup: Setup, data: TrainingSet) -> TrainingSet:
-    """A run that began with nothing held out has trained on all of it, and goes on so."""
-    config, world = setup.config, setup.world
-    began = data.held_out and world.on_leader(lambda: (read_header(folder_of(config)) or {}).get("data"))
-    if not began or began["fingerprint"] == data.fingerprint:
-        return data
-    with console.silenced():
-        undivided = setup.objective.task.open_data(
-            config.data.model_copy(update={"held_out": 0}), world, setup.supplied.data
+def _require_pictures_for_the_zoo(setup: Setup, data: TrainingSet) -> None:
+    if len(data.item_shape) == 4 and any(map(setup.is_from_zoo, ROLES)):
+        raise UserError(
+            f"The data is volumes of {'x'.join(map(str, data.item_shape))}, and the zoo's nets are for 2-D images. "
+            "Name nets of your own in model.name. If a file is a stack of images, give that file as data.source."
         )
-    return undivided if undivided.fingerprint == began["fingerprint"] else data
 
 
 def _settled_by_all(task: Task, world: Group) -> dict[str, Any]:
@@ -177,4 +173,10 @@ def _features(config: Config, data: TrainingSet) -> str:
     if config.eval.features != "auto":
         return config.eval.features
     backbones = config.model.of("discriminator").args.get("backbone"), config.task.arguments.get("backbone")
-    return "pixels" if not data.is_images else "resnet18" if "dinov2" in backbones else "dinov2"
+    return (
+        "pixels"
+        if not data.is_images or not data.target.can_mirror
+        else "resnet18"
+        if "dinov2" in backbones
+        else "dinov2"
+    )

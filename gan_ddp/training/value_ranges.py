@@ -12,6 +12,7 @@ from gan_ddp import console
 from gan_ddp.backend.torch_internals import OperatorMode
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.data import TrainingSet
+from gan_ddp.data.fields import Image
 from gan_ddp.data.pixels import are_pictures
 from gan_ddp.evaluation.sampling import spread_indices
 
@@ -68,7 +69,7 @@ def check_ranges(endings: dict[str, Ending | None], data: TrainingSet, loss: str
 
 def _about_samples(ending: Ending | None, data: TrainingSet, is_zoo: bool) -> Iterator[str]:
     low, high = -1.0, 1.0
-    if not data.is_images:
+    if not isinstance(data.target, Image):
         items = torch.cat([data.fetch([index])[0] for index in spread_indices(len(data), _ITEMS_LOOKED_AT).tolist()])
         if not items.isfinite().all():
             yield "The data holds NaN or infinity, and each update that meets one is skipped. Replace those values."
@@ -86,7 +87,8 @@ def _about_samples(ending: Ending | None, data: TrainingSet, is_zoo: bool) -> It
                 return
             console.warn(f"{found}, but sample grids show images from -1 to 1. {mend.format(*ends)}")
     if ending is not None and (low < ending.low - _SLACK or high > ending.high + _SLACK):
+        mend = "End it in Tanh" if isinstance(data.target, Image) else "Scale the data, or remove that"
         yield (
             f"The generator ends in {ending.function}, whose range is {ending.low} to {ending.high}, but the data's is "
-            f"{low:.3g} to {high:.3g}. {'End it in Tanh' if data.is_images else 'Scale the data, or remove that'}."
+            f"{low:.3g} to {high:.3g}. {mend}."
         )

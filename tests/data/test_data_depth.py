@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from picture_files import read_image, write_files
+from picture_files import write_files
 from PIL import Image
 
 from gan_ddp import UserError, load_dataset
@@ -95,7 +95,7 @@ def test_tiff_layouts(tmp_path, stored, options, expected):
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
-def test_further_bands_and_pages_are_left_out_and_named(tmp_path, capsys, dtype):
+def test_further_bands_are_kept_unless_colours_are_asked_for_and_further_pages_are_named(tmp_path, capsys, dtype):
     bands = (np.dstack([COLOURS, 0 * RAMP, RAMP]) * 255).astype(dtype)
     cases = {
         "4 bands": (bands[..., :4], {"photometric": "rgb", "extrasamples": ["unspecified"]}),
@@ -104,8 +104,10 @@ def test_further_bands_and_pages_are_left_out_and_named(tmp_path, capsys, dtype)
         "several pages": (np.stack([bands[..., :3], 0 * bands[..., :3]]), {"photometric": "rgb"}),
     }
     for remark, (stored, options) in cases.items():
-        assert_shows(shown(save(tmp_path / remark, [stored], **options)), [COLOURS])
+        assert_shows(shown(save(tmp_path / remark, [stored], **options), channels=3), [COLOURS])
         assert f"{remark}, of which the first" in capsys.readouterr().err
+        count = {"4 bands": 4, "several pages": 3}.get(remark, 5)
+        assert_shows(shown(tmp_path / remark), [bands[..., :count] / 255])
 
 
 @pytest.mark.parametrize(("dtype", "classes"), [("u1", 2), ("u2", 6), ("i4", 6), ("?", 2)])
@@ -165,7 +167,7 @@ def test_the_scale_can_be_set_and_follows_the_images_everywhere(tmp_path, capsys
     assert_shows([chosen[0][0], chosen[1][0]], [RAMP, np.minimum(RAMP * 4.095, 1)])
     assert "are clipped" in capsys.readouterr().err
     assert found.fingerprint != chosen.fingerprint
-    assert torch.equal(read_image(folder / "0.tif", 16, 3, value_range=found.target.value_ranges), found[0][0])
+    assert torch.equal(found.target.read(folder / "0.tif"), found.targets([0])[0])
     uncached = pickle.loads(pickle.dumps(load_dataset(folder, 16, cache=False)))
     packed = load_dataset(shutil.make_archive(str(folder), "gztar", folder), 16)
     for other in (uncached, packed):

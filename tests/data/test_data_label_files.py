@@ -193,3 +193,13 @@ def test_ambiguous_files_are_refused_unless_labels_are_off(tmp_path, name, text,
     with pytest.raises(UserError, match=message):
         load_dataset(tmp_path, 4)
     assert sorted(greys(load_dataset(tmp_path, 4, args={"labels": False}))) == [10, 20, 30]
+
+
+def test_fractions_are_no_classes_unless_few_recur_or_their_column_is_named(tmp_path):
+    def classes(values, **args):
+        rows = "".join(f"{number}.png;{value}\n" for number, value in enumerate(values))
+        write_files(tmp_path, {f"{n}.png": n for n in range(4)} | {"metadata.csv": "file_name;label\n" + rows})
+        return load_dataset(tmp_path, 4, args=args).class_names
+
+    assert classes([0.25, 1, "1,5", 2.125]) == [] and classes([1.5, 2.5, 1.5, 2.5]) == ["1.5", "2.5"]
+    assert len(classes([0.25, 1, 1.5, 2.125], label_column="label")) == 4

@@ -158,7 +158,7 @@ def test_a_bad_file_is_skipped_with_its_partner(two_folders, tmp_path, capsys):
         (open_pairs, {"source": "."}, r"data.side_by_side.*data.inputs=\S+/A data.source=\S+/B"),
         (open_pairs, {"source": "B"}, r"data.inputs=\S+/A data.source=\S+/B"),
         (open_pairs, {"dataset": [picture(0)]}, r"yield \(input, target\)"),
-        (open_pairs, {"dataset": [(picture(0, 10), picture(0))]}, "differ in shape"),
+        (open_pairs, {"dataset": [(picture(0, 10, 14), picture(0))]}, "differ in shape"),
         (open_pairs, {"source": "B", "inputs": "absent"}, "data.inputs 'absent' does not exist"),
         (open_pairs, {"source": "B", "inputs": "A", "side_by_side": "input_left"}, "Set one of them"),
         (open_pairs, {"source": "B", "inputs": "A", "conditional": True}, "data.conditional=false"),
@@ -197,7 +197,7 @@ def test_val_and_test_folders_are_never_trained_on(train, held, unused, inside, 
     root = tmp_path / "set"
     folder(root / train, range(4)), folder(root / held, [10, 11]), unused and folder(root / unused, [20])
     data = opened(open_crops, root if inside else root / train)
-    assert trained_and_held(data) == [[0, 1, 2, 3], [10, 11]] and "folder" in data.summary
+    assert trained_and_held(data) == [[0, 1, 2, 3], [10, 11]] and "split" in data.summary
 
 
 def test_pairs_are_held_out_from_the_first_split_that_both_sides_have(tmp_path):
@@ -205,17 +205,6 @@ def test_pairs_are_held_out_from_the_first_split_that_both_sides_have(tmp_path):
         folder(tmp_path / side / "train", range(3)), folder(tmp_path / side / "test", [9], name="0.png")
     folder(tmp_path / "A/val", [7])
     assert trained_and_held(opened(open_pairs, tmp_path / "B", inputs=tmp_path / "A")) == [[0, 1, 2], [9]]
-
-
-@pytest.mark.slow
-def test_the_held_out_share_is_bounded_and_can_be_turned_off(tmp_path):
-    def sizes(count, **keys):
-        np.save(path := tmp_path / f"{count}.npy", np.zeros((count, 8, 8), np.uint8))
-        data = opened(open_crops, path, **keys)
-        return len(data), data.held_out and len(data.held_out)
-
-    assert [sizes(1), sizes(2), sizes(100)] == [(1, None), (1, 1), (95, 5)]
-    assert [sizes(100, held_out=0), sizes(1000, held_out=0.5)] == [(100, None), (700, 300)]
 
 
 def test_the_fingerprint_covers_both_sides_and_survives_copying(two_folders, tmp_path):
@@ -316,12 +305,12 @@ class NoisyPairs:
 
 
 def test_a_users_floats_keep_their_values():
-    items, inputs = sides_of(everything(opened(open_pairs, dataset=NoisyPairs()), seed=0))
-    assert items.shape == (5, 5, 12, 12) and torch.equal(inputs, -items[:, :2])
+    items, inputs = sides_of(everything(opened(open_pairs, dataset=NoisyPairs(), held_out=0), seed=0))
+    assert items.shape == (6, 5, 12, 12) and torch.equal(inputs, -items[:, :2])
     items, inputs = sides_of(
         everything(opened(open_crops, dataset=[torch.full((2, 12, 12), 0.3)] * 3, task={"scale": 2}))
     )
-    torch.testing.assert_close((items, inputs), (torch.full((2, 2, 8, 8), 0.3), torch.full((2, 2, 4, 4), 0.3)))
+    torch.testing.assert_close((items, inputs), (torch.full((3, 2, 8, 8), 0.3), torch.full((3, 2, 4, 4), 0.3)))
 
 
 def test_an_image_is_not_mirrored_without_its_partner_of_floats():
@@ -375,3 +364,75 @@ def test_two_ranks_and_a_resumed_reader_see_what_one_rank_sees(two_folders, tmp_
     for (seen, _), rows in zip(ranks, (slice(0, 2), slice(2, 4)), strict=True):
         expected = [[[images[rows] for images in batch] for batch in kind] for kind in alone]
         torch.testing.assert_close(seen, expected, rtol=0, atol=0)
+
+
+def halved(pixels):
+    return pixels[::2, ::2]
+
+
+@pytest.mark.parametrize(
+    ("targets", "inputs"),
+    [
+        ("bird{}_HR_x2.png", "bird{}_LRBI_x2.png"),
+        ("000{}.png", "000{}_bicLRx2.png"),
+        ("normal0000{}.png", "low0000{}.png"),
+        ("img_HR_{}.png", "img_LR_00{}.png"),
+        ("ulm/ulm_{}_000019_leftImg8bit.png", "ulm/ulm_{}_000019_gtFine_labelIds.png"),
+    ],
+)
+def test_names_that_say_their_side_are_paired_and_sizes_brought_to_one(targets, inputs, tmp_path, capsys):
+    keys = {"source": folder(tmp_path / "B", range(9), (16,), targets), "held_out": 0}
+    keys["inputs"] = folder(tmp_path / "A", range(9), (16,), inputs, halved)
+    for data in (opened(open_pairs, **keys), opened(open_crops, task={"scale": 2}, **keys)):
+        assert [numbers(side) for side in sides_of(everything(data))] == [list(range(9))] * 2
+    assert f"A/{inputs.format(0)} to " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("others", [["{}_color.png", "{}_labelIds.png"], ["1{}_LR.png"], ["{}_LR.png", "x_LR.png"]])
+def test_names_without_one_clear_matching_are_refused(others, tmp_path):
+    for name in others:
+        folder(tmp_path / "A", range(3), name=name)
+    with pytest.raises(UserError, match="no partner"):
+        opened(open_pairs, folder(tmp_path / "B", range(3), name="{}_HR.png"), inputs=tmp_path / "A")
+
+
+@pytest.mark.parametrize(
+    ("targets", "inputs", "source_of_inputs"),
+    [
+        ("img_{}_SRF_2_HR.png", "img_{}_SRF_2_LR.png", "."),
+        ("{}.png", "{}x2.png", "."),
+        ("{}.png", "phone/{}.png", "phone"),
+        ("original/{}.png", "LRbicx2/{}.png", "."),
+        ("DIV2K_HR/{}.png", "DIV2K_LR_bicubic/X2/{}x2.png", "DIV2K_LR_bicubic/X2"),
+        ("large/{}.png", "small/{}.png", "."),
+    ],
+)
+def test_low_resolution_files_are_never_targets(targets, inputs, source_of_inputs, tmp_path):
+    folder(tmp_path, range(3), (32,), targets), folder(tmp_path, range(3), (32,), inputs, lambda p: negative(halved(p)))
+    for keys in ({}, {"inputs": tmp_path / source_of_inputs}):
+        items, given = sides_of(everything(opened(open_crops, tmp_path, held_out=0, task={"scale": 2}, **keys)))
+        assert numbers(items) == [0, 1, 2] and numbers(given) == ([255, 254, 253] if keys else [0, 1, 2])
+
+
+def test_small_photos_with_ordinary_names_are_targets(tmp_path):
+    folder(tmp_path, range(2), (32,), "cats/{}.png"), folder(tmp_path, range(2), (16,), "dogs/{}.png")
+    folder(tmp_path, range(2), (16,), "dogs/yellow flower{}.png"), folder(tmp_path, [5], (16,), "beach_LR.png")
+    assert len(opened(open_crops, tmp_path, held_out=0)) == 7
+
+
+def test_targets_that_are_cut_out_train_with_their_alpha(tmp_path):
+    def cut_out(pixels):
+        return np.dstack([pixels, np.where(pixels[..., 0] < 4, 255, 0).astype(np.uint8)])
+
+    objects, photos = folder(tmp_path / "B", range(4), (8,), change=cut_out), folder(tmp_path / "A", range(4), (8,))
+    data = opened(open_pairs, objects, inputs=photos, held_out=0)
+    given, target = data[1]
+    assert (
+        given.shape[0] == 3
+        and target[:, 0, 0].tolist() == [0, 0, 1, 255]
+        and target[:, 7, 0].tolist() == [255] * 3 + [0]
+    )
+    assert opened(open_pairs, objects, inputs=photos, channels=3).item_shape[0] == 3
+    assert opened(open_crops, objects, task={"scale": 2}).input_shape == (4, 4, 4)
+    folder(photos, [0], (8,), change=cut_out)
+    assert opened(open_pairs, photos, inputs=objects).item_shape[0] == 3  # One logo among photos.

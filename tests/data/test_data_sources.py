@@ -119,7 +119,8 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (5, 8, 8, 3), np.uint8)
 def test_arrays(tmp_path, save, stored):
     save(tmp_path / "images", stored)
     images, _ = load_dataset(next(tmp_path.iterdir()), 8).fetch(range(5))
-    assert np.array_equal(images.permute(0, 2, 3, 1), PIXELS if stored.size == PIXELS.size else PIXELS[..., :1])
+    assert np.allclose(images.permute(0, 2, 3, 1), PIXELS if stored.size == PIXELS.size else PIXELS[..., :1], 0, 1e-4)
+    assert (images.dtype == torch.uint8) == (stored.dtype == np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,6 @@ def test_npz_labels(tmp_path, labels):
     ("arrays", "message"),
     [
         ({"images": np.zeros((5, 784))}, "not a stack of images"),
-        ({"images": PIXELS / 50 - 2.5}, "run from -2.5"),
         ({"images": PIXELS * np.nan}, "finite"),
         ({"images": PIXELS, "labels": [0, 1]}, "5 images but 2 labels"),
         ({"images": PIXELS, "labels": [0.5] * 5}, "not classes"),

@@ -10,7 +10,7 @@ from torch import nn
 from torch_fidelity import feature_extractor_inceptionv3 as inception
 
 from gan_ddp.config.schema import EvalConfig
-from gan_ddp.data import load_dataset
+from gan_ddp.data import load_dataset, to_float
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation import extractors
@@ -90,7 +90,7 @@ def test_real_dinov2_agrees_with_its_own_preprocessing_and_tells_trousers_from_s
     processor = AutoImageProcessor.from_pretrained(extractor.name, size={"shortest_edge": 224})
     pictures = [Image.fromarray(image[0].numpy()).convert("RGB") for image in batch[:2]]
     with torch.no_grad():
-        features = extractor.extract(batch)
+        features = extractor.extract(to_float(batch))
         expected = AutoModel.from_pretrained(extractor.name)(**processor(pictures, return_tensors="pt")).pooler_output
     assert torch.cosine_similarity(features[:2], expected).min() > 0.995  # Theirs rounds the enlarged image to uint8.
     nearest = torch.cdist(features, features).argsort()[:, :3]
@@ -102,7 +102,10 @@ def test_dinov2_loads_from_a_local_folder(tmp_path):
 
     Dinov2Model(Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)).save_pretrained(tmp_path)
     for path in (tmp_path, tmp_path / "model.safetensors"):
-        assert extractors.build_extractor("dinov2", str(path), True, CPU).extract(random_images(2)).shape == (2, 16)
+        assert extractors.build_extractor("dinov2", str(path), True, CPU).extract(to_float(random_images(2))).shape == (
+            2,
+            16,
+        )
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(UserError, match=r"is not 'dinov2'.*config\.json"):
         extractors.build_extractor("dinov2", str(tmp_path), True, CPU)
@@ -114,11 +117,6 @@ def test_a_users_module_gets_its_weights(name, tmp_path):
     (torch.save if name.endswith("pth") else safetensors.torch.save_file)(module.state_dict(), tmp_path / name)
     extractor = extractors.build_extractor("evaluation_cases:Projector", str(tmp_path / name), False, CPU)
     assert torch.equal(extractor.extract(points(4)), module(points(4)))
-
-
-def test_a_users_module_gets_images_between_minus_one_and_one():
-    images = torch.tensor([0, 255], dtype=torch.uint8).view(2, 1, 1, 1)
-    assert extractors.build_extractor("torch.nn:Identity", None, True, CPU).extract(images).tolist() == [[-1], [1]]
 
 
 @pytest.mark.parametrize(

@@ -51,23 +51,7 @@ def test_a_folder_is_mirrored_with_orientation_alpha_and_depth_and_bad_files_are
     assert "broken.png" in capsys.readouterr().err
     assert np.array_equal(read(out / "below/turned.png"), ImageOps.exif_transpose(Image.open(source / "turned.jpg")))
     assert np.array_equal(read(out / "clear.png"), noise(7, 9, 4))
-    assert (read(out / "below/deep.png") == 128).all() and (read(out / "below/print.png") == (0, 255, 255)).all()
-
-
-def test_deep_inputs_share_one_scale_which_may_be_that_of_training(tmp_path, capsys):
-    (source := tmp_path / "in").mkdir()
-    for name, top in {"dark": 1023, "light": 4095}.items():
-        Image.fromarray(np.linspace(0, top, 16).reshape(4, 4).astype(np.uint16)).save(source / f"{name}.tif")
-    for trained, expected in [({}, [64, 255]), ({"uint16": (0, 16383)}, [16, 64])]:
-        apply_model(as_model(nn.Identity()), source, out := tmp_path / str(expected), value_range=trained)
-        assert [read(out / f"{name}.png").max() for name in ("dark", "light")] == expected
-    assert capsys.readouterr().err.count("4095 is white") == 1
-
-
-def test_alpha_is_enlarged_with_the_image(tmp_path):
-    result = applied(nn.Upsample(scale_factor=2), pixels := noise(20, 30, 4), tmp_path)
-    assert np.array_equal(result[::2, ::2, :3], pixels[..., :3])
-    assert np.array_equal(result[..., 3], Image.fromarray(pixels[..., 3]).resize((60, 40), Image.Resampling.BICUBIC))
+    assert (read(out / "below/deep.png") == 128 * 257).all() and (read(out / "below/print.png") == (0, 255, 255)).all()
 
 
 def test_inputs_with_one_stem_both_get_a_result_and_no_input_is_overwritten(tmp_path, capsys):
@@ -79,7 +63,7 @@ def test_inputs_with_one_stem_both_get_a_result_and_no_input_is_overwritten(tmp_
     assert (tmp_path / "a.png").read_bytes() == before
     assert apply_model(as_model(nn.Identity()), tmp_path, tmp_path / "out") == (3, [])
     assert sorted(read(path).max() for path in (tmp_path / "out").iterdir()) == [10, 20, 30]
-    assert "a.png.png" in capsys.readouterr().err
+    assert "stem 'a.png'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("shape", [(151, 205), (96, 97), (5, 200)])

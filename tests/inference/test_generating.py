@@ -271,3 +271,19 @@ def test_a_mistake_gets_one_message(words, message, mistakes, monkeypatch, capsy
     printed = capsys.readouterr()
     assert message in printed.err
     assert (printed.out, printed.err.count("\n")) == ("", 1)
+
+
+@pytest.mark.parametrize("form", ["projected.npz", "layers.npy", "batch.npy", "face_w.npy", "z.npy", "dlatents.npz"])
+def test_latents_of_other_tools_are_sampled(tmp_path, form, capsys):
+    G = save_run(tmp_path / "run", "stylegan2").generator
+    z = torch.randn(1, G.latent_dim, generator=torch.Generator().manual_seed(1))
+    w = G.styles(z, None).detach()
+    values = {"layers.npy": w[0], "face_w.npy": w[0, 0], "z.npy": z}.get(form, w).numpy()
+    key = "w" if form == "projected.npz" else "dlatents"
+    np.save(tmp_path / form, values) if form.endswith("npy") else np.savez(tmp_path / form, **{key: values, "step": 3})
+    assert command("sample", tmp_path / "run", "--latents", tmp_path / form, "--out", tmp_path / "out") == 0
+    torch.manual_seed(0)
+    assert (read_png(next((tmp_path / "out").glob("*.png"))).int() - levels(G.synthesize(w))[0]).abs().max() <= 1
+    np.save(tmp_path / "unclear.npy", z.numpy())
+    assert command("sample", tmp_path / "run", "--latents", tmp_path / "unclear.npy", "--out", tmp_path / "out") == 2
+    assert "may hold z or w" in capsys.readouterr().err

@@ -16,6 +16,7 @@ from PIL import Image
 
 import gan_ddp
 from gan_ddp.cli.main import main
+from gan_ddp.data.history import History
 
 pytestmark = pytest.mark.slow
 
@@ -79,3 +80,20 @@ assert main(["train", *own.split(), "model.args.width=2", "run.dir=own", *sys.ar
     finished = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.count("of 25 modes") == 2 and Image.open("square/0.png").size == (16, 16)
+
+
+@pytest.mark.parametrize("task", ["upscale", "autoencode"])
+def test_its_run_is_never_scored_on_what_it_trained_on(task, capsys):
+    def scored(model):
+        assert main(["evaluate", f"{task}/{model}", "--data", "photos", "--json"]) == 0
+        report = json.loads(capsys.readouterr().out)
+        return report["held_out"], report["real_samples"]
+
+    assert scored("run") == scored("model.safetensors") == (True, 2)  # One image counts twice.
+    for number in range(3):
+        Image.effect_noise((24, 20), 30 + number).save(f"photos/new{number}.png")
+    assert scored("run") == (True, 4) and scored("model.safetensors") == (False, 15)
+    command = json.loads(Path("commands.json").read_text())[task].split()
+    assert main(["train", *command, "train.steps=3", f"run.dir={task}/run", "run.changed_data=continue"]) == 0
+    history = History.of(latest(Path(task, "run"))["data"]["history"])
+    assert len(history.trained) + len(history.held_out) == 15 and len(history.trained) >= 11

@@ -2,8 +2,8 @@
 
 from gan_ddp.data.fields.array import Array
 from gan_ddp.data.fields.field import Field, Frame
-from gan_ddp.data.fields.image import Image
+from gan_ddp.data.fields.image import Bands, Image
 from gan_ddp.data.fields.label import Label
 from gan_ddp.data.limits import UnusableFile
 
-__all__ = ["Array", "Field", "Frame", "Image", "Label", "UnusableFile"]
+__all__ = ["Array", "Bands", "Field", "Frame", "Image", "Label", "UnusableFile"]

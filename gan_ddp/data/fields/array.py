@@ -1,8 +1,6 @@
-"""Floats of any shape, which reach the nets as they are."""
+"""Floats of any shape, which are stored as the nets take them."""
 
-import io
 from collections.abc import Iterable
-from itertools import chain
 from typing import BinaryIO
 
 import numpy as np
@@ -10,38 +8,44 @@ from torch import Tensor
 
 from gan_ddp.data.fields.field import Field, Frame, Opener
 from gan_ddp.data.fields.image import Image
+from gan_ddp.data.images.axes import read_array
+from gan_ddp.data.images.pages import write_rows
 from gan_ddp.data.limits import UnusableFile
-from gan_ddp.data.pixels import are_pictures
+from gan_ddp.data.pixels import as_pictures
+
+_OF_PICTURES = [(-1, 1), (0, 1), (0, 255)]
 
 
 class Array(Field):
+    """Their files hold them in the user's units."""
+
     kind = "array"
     suffixes = (".npy",)
 
     def decode(self, content: bytes) -> Frame:
-        try:
-            values = np.moveaxis(np.lib.format.read_array(io.BytesIO(content)).astype(np.float32), 0, -1)
-        except ValueError as error:
-            raise UnusableFile(f"it is no array of numbers ({error})") from error
+        values = read_array(content).astype(np.float32)
         if values.ndim != len(self.shape):
             raise UnusableFile(f"it has {values.ndim} axes, and not {len(self.shape)}")
-        return Frame(values)
+        if ends := self.value_ranges.get("float"):
+            values = (values - ends[0]) * (2 / (ends[1] - ends[0])) - 1
+        return Frame(np.moveaxis(values, 0, -1))
 
     def pictures(self, batch: Tensor) -> Tensor | None:
-        return batch if are_pictures(batch) else None
+        return as_pictures(batch) if batch.ndim in (4, 5) else None
 
     def write(self, sample: Tensor, file: BinaryIO) -> None:
-        np.save(file, sample.numpy(force=True))
+        np.save(file, self._in_units(sample))
 
     def write_all(self, samples: Iterable[tuple[str, Tensor]], count: int, open_file: Opener) -> None:
-        """As one array, of which only a row is in memory at a time."""
-        rows = (sample.numpy() for _, sample in samples)
-        first = next(rows)
-        header = {"descr": first.dtype.str, "fortran_order": False, "shape": (count, *first.shape)}
         with open_file("samples.npy") as file:
-            np.lib.format.write_array_header_1_0(file, header)
-            file.writelines(row.tobytes() for row in chain([first], rows))
+            write_rows((self._in_units(sample) for _, sample in samples), count, file)
 
     def in_files(self) -> Field:
         """Floats with a picture's shape have mostly come from image files, through `ToTensor`."""
-        return Image(self.shape, self.value_ranges) if len(self.shape) == 3 and self.shape[0] in (1, 3) else self
+        if len(self.shape) != 3 or self.shape[0] not in (1, 3):
+            return self
+        return Image(self.shape, {kind: ends for kind, ends in self.value_ranges.items() if ends not in _OF_PICTURES})
+
+    def _in_units(self, sample: Tensor) -> np.ndarray:
+        values, ends = sample.numpy(force=True), self.value_ranges.get("float")
+        return (values + 1) * ((ends[1] - ends[0]) / 2) + ends[0] if ends else values

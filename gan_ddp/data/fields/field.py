@@ -24,6 +24,7 @@ class Frame(NamedTuple):
     values: np.ndarray  # Of any length along its first axes, with the channels last.
     size: tuple[int, ...] = ()  # Of an image, before it was resized.
     is_grey: bool = False
+    is_cut_out: bool = False  # A real part of it is transparent.
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,21 @@ class Field:
     value_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # What became -1 and 1, by type.
 
     kind: ClassVar[str]
-    suffixes: ClassVar[tuple[str, ...]] = ()  # Of the files that it reads. It writes the first.
-    can_mirror: ClassVar[bool] = False  # Along its last axis, for `data.flip`.
+    suffixes: ClassVar[tuple[str, ...]] = ()  # Of the files that it reads.
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
             KINDS[cls.kind] = cls
+
+    @property
+    def can_mirror(self) -> bool:
+        """Along its last axis, for `data.flip`."""
+        return False
+
+    @property
+    def suffix(self) -> str:
+        """Of the files that it writes."""
+        return self.suffixes[0]
 
     def decode(self, content: Any) -> Frame:
         """A file's bytes, whole. It raises `UnusableFile` for a file that is to be named and skipped."""
@@ -55,7 +65,7 @@ class Field:
     def to_net(self, stored: Tensor, dtype: torch.dtype, channels_last: bool = False) -> Tensor:
         return stored.to(dtype)
 
-    def to_stored(self, outputs: Tensor) -> Tensor:
+    def as_saved(self, outputs: Tensor) -> Tensor:
         """Scores see a net's outputs as they would see them in a file."""
         return outputs
 
@@ -69,7 +79,7 @@ class Field:
 
     def write_all(self, samples: Iterable[tuple[str, Tensor]], count: int, open_file: Opener) -> None:
         for name, sample in samples:
-            with open_file(name + self.suffixes[0]) as file:
+            with open_file(name + self.suffix) as file:
                 self.write(sample, file)
 
     def read(self, path: Path) -> Tensor:

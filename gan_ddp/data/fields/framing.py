@@ -2,25 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-from PIL import Image
 
-from gan_ddp.config.schema import Resolution, simplest
+from gan_ddp.config.schema import Resolution, sides, simplest
 from gan_ddp.data.fields.field import Frame
 from gan_ddp.data.images.decoding import (
     IMAGE_SUFFIXES,
+    SLIGHT_RESIZING,
     ImageFormat,
     RawImage,
     UnusableFile,
-    decode_whole,
     decode_with_size,
-    to_size,
 )
+from gan_ddp.data.images.levels import has_alpha, on_white, thumbnail, to_size, with_channels
 
 _MOST_LABELS_IN_A_MAP = 64
 _JPEG_BLOCK = 16
+_LEAST_TRANSPARENCY = 0.01  # Less is a rounded corner, or an editor's slip.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,10 @@ class Framing:
     fit: Literal["crop", "pad"] = "crop"
     half: Literal["left", "right"] | None = None
     label_maps: bool | None = False  # None: not known until `settled`.
-    channels: int | None = field(default=None, repr=False)  # If set, the image is final, and JPEG may skip detail.
+    # If set, the image is final, and JPEG may skip detail. 0: as many as the source has.
+    channels: int | None = field(default=None, repr=False)
+    # How many channels are kept as they are. 0: the images are made pictures. None: as the source has them.
+    bands: int | None = field(default=None, repr=False)
 
     suffixes: ClassVar[tuple[str, ...]] = IMAGE_SUFFIXES
 
@@ -51,40 +54,51 @@ class Framing:
     def identity(self) -> tuple[object, ...]:
         return self.side, self.channels, self.fit
 
+    def describe(self, sizes: np.ndarray, are_cut_out: np.ndarray) -> dict[str, Any]:
+        """What it does to images of those heights and widths, as the attributes of their `Image`."""
+        side = sides(self.side or 1)
+        is_resized = self.side and abs(np.log(np.median(sizes.min(axis=1)) / min(side))) > np.log(SLIGHT_RESIZING)
+        known = {"fit": self.fit, "resized_to": side if is_resized else None, "blends": not self.label_maps}
+        return known | {"had_alpha": bool(are_cut_out.mean() >= 0.5)}
+
     def decode(self, raw: RawImage) -> Frame:
-        if self.side and self.channels:
+        """The levels of a picture are on white, and any alpha follows them. A volume keeps its size."""
+        is_plain = not self.bands and getattr(raw, "dtype", np.uint8) == np.uint8
+        if self.side and self.channels in (1, 3) and is_plain:
             return Frame(*decode_with_size(raw, ImageFormat(self.side, self.channels, self.fit)), self.channels == 1)
-        image = self._part(raw)
-        size, is_grey = (image.height, image.width), self._is_grey(image, raw)
-        if self.side is not None:
-            image = to_size(image, ImageFormat(self.side, 3, self.fit), blend=not self.label_maps)
-        return Frame(np.atleast_3d(np.asarray(image)), size, is_grey)
+        levels = self._part(raw)
+        size, is_grey = levels.shape[-3:-1], not self.bands and self._is_grey(levels, raw)
+        is_cut_out = not self.bands and has_alpha(levels) and levels[..., -1].mean() < 255 * (1 - _LEAST_TRANSPARENCY)
+        if self.side is not None and levels.ndim == 3:
+            levels = to_size(levels, ImageFormat(self.side, 3, self.fit), blend=not self.label_maps)
+        if self.channels and not self.bands:
+            levels = with_channels(levels, self.channels)
+        return Frame(levels, size, is_grey, bool(is_cut_out))
 
-    def _part(self, raw: RawImage) -> Image.Image:
-        image = decode_whole(raw)
+    def _part(self, raw: RawImage) -> np.ndarray:
+        levels = raw if self.bands and isinstance(raw, np.ndarray) else on_white(raw)
         if self.half is None:
-            return image
-        if image.width % 2:
-            raise UnusableFile(f"it is {image.width} pixels wide, so it is not two equal halves")
-        left = 0 if self.half == "left" else image.width // 2
-        return image.crop((left, 0, left + image.width // 2, image.height))
+            return levels
+        if (width := levels.shape[-2]) % 2:
+            raise UnusableFile(f"it is {width} pixels wide, so it is not two equal halves")
+        return np.split(levels, 2, axis=-2)[self.half == "right"]
 
-    def _is_grey(self, image: Image.Image, raw: RawImage) -> bool:
+    def _is_grey(self, levels: np.ndarray, raw: RawImage) -> bool:
         if self.half is not None and isinstance(raw, bytes) and raw.startswith(b"\xff\xd8"):
-            seam = min(_JPEG_BLOCK, image.width // 2)  # JPEG bleeds the other half's colours across it.
-            left = 0 if self.half == "left" else seam
-            image = image.crop((left, 0, left + image.width - seam, image.height))
-        first, *others = image.split()
-        return all(band == first for band in others)
+            seam = min(_JPEG_BLOCK, levels.shape[1] // 2)  # JPEG bleeds the other half's colours across it.
+            levels = levels[:, : levels.shape[1] - seam] if self.half == "left" else levels[:, seam:]
+        # A first row mostly tells, and is quick.
+        return levels.shape[2] < 3 or all((rows[..., 1:3] == rows[..., :1]).all() for rows in (levels[:1], levels))
 
 
-def _is_label_map(image: Image.Image) -> bool | None:
+def _is_label_map(levels: np.ndarray) -> bool | None:
     """Few colours, in areas: thin lines on a background would break without blending. A blank image says nothing."""
-    colours = image.getcolors(_MOST_LABELS_IN_A_MAP)
+    if levels.ndim > 3:
+        return None
+    colours = (image := thumbnail(levels)).getcolors(_MOST_LABELS_IN_A_MAP)
     if colours is None or len(colours) == 1:
         return None if colours else False
-    pixels = np.atleast_3d(np.asarray(image))
-    here = pixels[:-1, :-1]
-    foreground = (here != np.array(max(colours)[1])).any(axis=2)
-    flat = ((here == pixels[1:, :-1]) & (here == pixels[:-1, 1:])).all(axis=2)
+    here = levels[:-1, :-1]
+    foreground = (np.atleast_3d(np.asarray(image))[:-1, :-1] != np.array(max(colours)[1])).any(axis=2)
+    flat = ((here == levels[1:, :-1]) & (here == levels[:-1, 1:])).all(axis=2)
     return bool(2 * (flat & foreground).sum() > foreground.sum())

@@ -43,6 +43,16 @@ def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return image if transform is None else transform.apply(image)
 
 
+def deep_to_srgb(levels: np.ndarray, profile: bytes | None) -> np.ndarray:
+    """Likewise for floats, which Pillow would round to 8 bits."""
+    if profile and levels.shape[-1] >= 3 and _srgb_transform(profile, "RGB") is not None:
+        import imagecodecs
+
+        srgb, colours = imagecodecs.cms_profile("srgb"), (levels[..., :3].clip(0, 255) * 257).round().astype(np.uint16)
+        levels[..., :3] = imagecodecs.cms_transform(colours, profile, srgb, colorspace="rgb", outcolorspace="rgb") / 257
+    return levels
+
+
 @lru_cache(maxsize=32)
 def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     try:

@@ -25,9 +25,9 @@ IMAGE_SUFFIXES = (
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "JPEG2000", "PPM", "HEIF")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis")
 
-_SLIGHT_ENLARGING = 1.25  # As from 28 pixels to 32.
+SLIGHT_RESIZING = 1.25  # As from 28 pixels to 32.
 
-RawImage = bytes | np.ndarray | Image.Image  # A file's content, HxW or HxWxC bytes, or an image already open.
+RawImage = bytes | np.ndarray | Image.Image  # A file's content, an array with its channels last, or an open image.
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def decode(raw: RawImage, target: ImageFormat) -> np.ndarray:
         return raw.reshape(shape)
     image = as_image(raw, max(shape[:2]))
     profile = image.info.get("icc_profile")
-    image = _resize(colour.flatten(image), target)
+    image = fitted(colour.flatten(image), target)
     image = colour.to_srgb(image, profile).convert("L" if target.channels == 1 else "RGB")
     return np.asarray(_pad(image, target.resolution)).reshape(shape)
 
@@ -69,9 +69,9 @@ def note_enlarging(sizes: np.ndarray, resolution: Resolution, fit: str) -> list[
     """A warning if many images, whose heights and widths are `sizes`, are clearly smaller than the resolution."""
     ratios = np.array(sides(resolution)) / sizes.reshape(-1, 2)
     factors = ratios.max(axis=1) if fit == "crop" else ratios.min(axis=1)
-    if (count := int((factors > _SLIGHT_ENLARGING).sum())) * 10 <= len(factors):
+    if (count := int((factors > SLIGHT_RESIZING).sum())) * 10 <= len(factors):
         return []
-    halvings = math.ceil(math.log2(np.quantile(factors, 0.9) / _SLIGHT_ENLARGING))
+    halvings = math.ceil(math.log2(np.quantile(factors, 0.9) / SLIGHT_RESIZING))
     fitting = [max(side >> max(halvings, 1), 1) for side in sides(resolution)]
     return [
         f"{count:,} of {len(factors):,} images are smaller than {spelled(resolution)} pixels, and are enlarged. That "
@@ -86,12 +86,6 @@ def decode_whole(raw: RawImage) -> Image.Image:
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
-def to_size(image: Image.Image, target: ImageFormat, blend: bool) -> Image.Image:
-    """Without `blend`, each pixel is the nearest of the image's own."""
-    resample = Image.Resampling.BICUBIC if blend else Image.Resampling.NEAREST
-    return _pad(_resize(image, target, resample), target.resolution)
-
-
 def as_image(raw: RawImage, resolution: int | None = None) -> Image.Image:
     """A file may come back smaller than it is, if `resolution` says that so little is needed."""
     if isinstance(raw, np.ndarray):
@@ -99,9 +93,11 @@ def as_image(raw: RawImage, resolution: int | None = None) -> Image.Image:
     return open_upright(raw, resolution) if isinstance(raw, bytes) else raw
 
 
-def open_upright(data: bytes, resolution: int | None) -> Image.Image:
+def open_upright(data: bytes, resolution: int | None, page: int = 0) -> Image.Image:
     with explaining_damage():
         image = open_header(data)
+        if page:
+            image.seek(page)
         # JPEG decodes much faster at a fraction of its size. Twice the target leaves the filter enough to work on.
         if resolution is not None and image.format in ("JPEG", "MPO"):
             image.draft(None, (2 * resolution, 2 * resolution))
@@ -154,7 +150,7 @@ def _readable_formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def _resize(image: Image.Image, target: ImageFormat, resample: int = Image.Resampling.BICUBIC) -> Image.Image:
+def fitted(image: Image.Image, target: ImageFormat, resample: int = Image.Resampling.BICUBIC) -> Image.Image:
     """The largest central part of the target's proportions or, for padding, the whole image, sized to fit it."""
     (width, height), (rows, columns) = image.size, sides(target.resolution)
     if target.fit == "crop":

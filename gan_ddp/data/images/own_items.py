@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from gan_ddp import console
@@ -13,8 +14,14 @@ from gan_ddp.data.images.scale import Ranges, Scale
 from gan_ddp.data.limits import UnusableFile
 
 
+class Levels(NamedTuple):
+    """Those of a deep image, which are not to be taken for the user's floats."""
+
+    values: np.ndarray
+
+
 class ItemScale:
-    """Brings PIL images to 8 bits and, if a range is given, floats to -1..1. All else passes untouched."""
+    """Brings PIL images to levels and, if a range is given, floats to -1..1. All else passes untouched."""
 
     def __init__(
         self, given: ValueRange | None, first: Any, is_float: bool, examples: Iterable[tuple[int, Any]]
@@ -38,5 +45,6 @@ class ItemScale:
             black, white = self._floats
             return (value - black) * (2 / (white - black)) - 1
         if self._scale is not None and isinstance(value, Image.Image):
-            return self._scale(ImageOps.exif_transpose(value))
+            levels = self._scale(ImageOps.exif_transpose(value))
+            return Levels(levels) if isinstance(levels, np.ndarray) else levels
         return value

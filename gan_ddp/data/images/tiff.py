@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -46,6 +47,16 @@ def open_tiff(data: bytes) -> Image.Image | DeepImage:
         return image
 
 
+def tiff_pages(data: bytes) -> Iterator[tuple[Image.Image | DeepImage, dict[str, int]]]:
+    """Each page and each slice of a volume, less the thumbnails. Nothing for a file that `open_tiff` reads whole."""
+    with explaining_damage(), tifffile.TiffFile(io.BytesIO(data), is_ome=False, is_lsm=False) as file:
+        pages = [(at, page) for at, each in enumerate(file.pages) if not (page := each.aspage()).is_reduced]
+        if (count := sum(page.imagedepth for _, page in pages)) > 1 and _rows_as_pages(file) is None:
+            for number, page in pages:
+                plain = _through_pillow(data, page, number) if page.imagedepth == 1 else None
+                yield from ((plain or _read_page(page, depth), {"pages": count}) for depth in range(page.imagedepth))
+
+
 def _second_page(file: tifffile.TiffFile) -> Any:
     """Counting them all would walk through the file."""
     with suppress(Exception):
@@ -64,25 +75,25 @@ def _rows_as_pages(file: tifffile.TiffFile) -> np.ndarray | None:
     return None
 
 
-def _through_pillow(data: bytes, page: tifffile.TiffPage) -> Image.Image | None:
+def _through_pillow(data: bytes, page: tifffile.TiffPage, number: int = 0) -> Image.Image | None:
     """Pillow knows more of the old kinds of compression and colour, but takes any further band for alpha."""
     samples = _COLOUR_SAMPLES.get(page.photometric, 1) + any(extra in _ALPHA for extra in page.extrasamples[:1])
     is_plain = page.samplesperpixel == samples or page.compression == tifffile.COMPRESSION.OJPEG
     if is_plain and page.sampleformat == tifffile.SAMPLEFORMAT.UINT and np.max(page.bitspersample) <= 8:
         _check_size(page)
         with suppress(UnusableFile):
-            return open_upright(data, None)
+            return open_upright(data, None, number)
     return None
 
 
-def _read_page(page: tifffile.TiffPage) -> Image.Image | DeepImage:
+def _read_page(page: tifffile.TiffPage, depth: int = 0) -> Image.Image | DeepImage:
     _check_size(page)
     if page.dtype is None or page.dtype.kind not in "buif":
         kind = getattr(page.sampleformat, "name", page.sampleformat)
         raise UnusableFile(f"its {page.bitspersample}-bit samples of the kind {kind} are not brightnesses".lower())
     if not page.size or not page.dataoffsets or max(page.dataoffsets) >= page.parent.filehandle.size:
         raise UnusableFile("it is cut short, or holds no pixels")
-    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # Plane, row, column, sample.
+    planes = page.asarray(squeeze=False, maxworkers=1)[:, depth]  # Plane, row, column, sample.
     return _from_bands(planes[0] if len(planes) == 1 else planes[..., 0].transpose(1, 2, 0), page)
 
 
@@ -105,24 +116,22 @@ def _from_bands(bands: np.ndarray, page: tifffile.TiffPage) -> Image.Image | Dee
     count, exif = bands.shape[2], Image.Exif()
     exif[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
     info: dict[Any, Any] = {"icc_profile": page.iccprofile, "exif": exif.tobytes()}
+    if "XResolution" in page.tags and page.resolutionunit != tifffile.RESUNIT.NONE:
+        info["dpi"] = page.get_resolution("inch")
     if (image := _encoded_colours(bands, page)) is not None:
         image.info = info
         return ImageOps.exif_transpose(image)
     extras = enumerate(page.extrasamples, count - len(page.extrasamples))
     alpha, extra = next(((place, extra) for place, extra in extras if extra in _ALPHA and place > 0), (None, None))
-    others = count if alpha is None else alpha
-    colours = 3 if others >= 3 else 1
-    if colours + (alpha is not None) < count:
-        info[REMARK] = f"have {count} bands, of which the first {'three are' if colours == 3 else 'is'} used"
     return DeepImage(
-        bands[..., :colours],
+        bands if alpha is None else np.delete(bands, alpha, axis=2),
         None if alpha is None else bands[..., alpha],
         info,
         bits=page.bitspersample if isinstance(page.bitspersample, int) else None,
         no_data=page.nodata if "GDAL_NODATA" in page.tags else None,
         white_is_zero=page.photometric == PHOTOMETRIC.MINISWHITE and "PhotometricInterpretation" in page.tags,
         is_premultiplied=extra == EXTRASAMPLE.ASSOCALPHA,
-    )
+    ).upright()
 
 
 def _encoded_colours(bands: np.ndarray, page: tifffile.TiffPage) -> Image.Image | None:

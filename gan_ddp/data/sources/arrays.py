@@ -12,11 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
+from gan_ddp.data.images.axes import Axes, channels_last, guess_axes
 from gan_ddp.data.images.decoding import RawImage
 from gan_ddp.data.limits import UnusableFile, check_count, check_image, check_unpacked, memory_for
 from gan_ddp.data.sources.containers import READ_ERRORS
 from gan_ddp.data.sources.source import Labels, Source
-from gan_ddp.data.sources.splits import SPLIT_OF, usual_spelling
+from gan_ddp.data.sources.splits import HELD_OUT, SPLIT_OF, usual_spelling
 from gan_ddp.errors import UserError, suggest
 
 _IMAGE_KEYS = ("images", "x_train", "train_images", "x", "data", "imgs", "arr_0")
@@ -26,14 +27,23 @@ _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 
 
 class ImageArray(Source):
-    def __init__(self, images: np.ndarray, title: str, labels: Labels | None = None) -> None:
-        self._images = _channels_last(images, title)
+    def __init__(self, images: np.ndarray, title: str, labels: Labels | None = None, axes: Axes | None = None) -> None:
+        if (
+            not images.size
+            or images.dtype.kind not in "buif"
+            or images.ndim not in (3, 4, 5)
+            or (images.ndim == 3 and images.shape[2] <= 4 and not axes)
+        ):
+            raise UserError(
+                f"'{title}' holds {images.dtype} of shape {images.shape}, which is not a stack of images. Save numbers "
+                "shaped N x H x W, or with channels or a depth too, such as N x H x W x C and N x C x D x H x W."
+            )
+        if axes and len(axes) != images.ndim - 1:
+            raise UserError(f"data.args.axes is {axes}, but a sample of '{title}' has the shape {images.shape[1:]}.")
         check_shape(images.shape, images.itemsize, title)
-        self.channels = 1 if self._images.shape[3] <= 2 else 3
-        if self._images.shape[3] in (2, 4):
-            self.notes = [
-                f"The last channel in '{title}' is taken for alpha. If it is a band, save the array without it."
-            ]
+        self.axes = axes or guess_axes(images.shape[1:])
+        self._images = channels_last(images, self.axes)
+        self.channels = 1 if self._images.shape[-1] <= 2 else 3
         self.labels = labels or Labels()
         if self.labels.class_names and len(self.labels.indices) != len(images):
             raise UserError(
@@ -60,20 +70,6 @@ def _copy_of(view: np.ndarray) -> np.ndarray:
     return np.array(view)
 
 
-def _channels_last(images: np.ndarray, title: str) -> np.ndarray:
-    if images.size and images.dtype.kind in "buif":
-        if images.ndim == 3 and images.shape[2] > 4:
-            return images[..., None]
-        if images.ndim == 4 and images.shape[3] <= 4:
-            return images
-        if images.ndim == 4 and images.shape[1] <= 4:
-            return images.transpose(0, 2, 3, 1)
-    raise UserError(
-        f"'{title}' holds {images.dtype} of shape {images.shape}, which is not a stack of images. "
-        "Save numbers shaped N x H x W x C, N x C x H x W or N x H x W, with at most 4 channels."
-    )
-
-
 def check_shape(shape: Sequence[int], item_bytes: int, title: str) -> None:
     check_count(shape[0] if shape else 0, title)
     *bands, height, width = sorted([1, 1, *shape[1:]])
@@ -83,9 +79,9 @@ def check_shape(shape: Sequence[int], item_bytes: int, title: str) -> None:
         raise UserError(f"Cannot use the first image of '{title}': {error}. Save smaller images.") from None
 
 
-def open_npy(path: Path) -> Source:
+def open_npy(path: Path, axes: Axes | None = None) -> Source:
     with _reading_arrays(path):
-        return ImageArray(np.lib.format.open_memmap(path, "r"), str(path))
+        return ImageArray(np.lib.format.open_memmap(path, "r"), str(path), axes=axes)
 
 
 def open_npz(
@@ -94,6 +90,7 @@ def open_npz(
     label_key: str | None = None,
     labels: bool = True,
     split: str | None = None,
+    axes: Axes | None = None,
 ) -> Source:
     with _reading_arrays(path), path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
         keys = arrays.files
@@ -104,8 +101,13 @@ def open_npz(
                 )
         usual_labels = label_key or _first_of(keys, _LABEL_KEYS)
         usual_images = _usual_images(keys, usual_labels)
-        if image_key is None:
-            image_key = usual_images if split is None else _of_split(keys, _IMAGE_WORDS, [usual_spelling(split)])
+        chosen = image_key or usual_images
+        if split is not None:
+            named = None if image_key else _of_split(keys, _IMAGE_WORDS, [usual_spelling(split)])
+            image_key = (chosen and _in_split(keys, chosen, usual_spelling(split))) or named or image_key
+            label_key = label_key and (_in_split(keys, label_key, usual_spelling(split)) or label_key)
+        else:
+            image_key = chosen
         if image_key is None:
             others = [key for key in keys if key not in (usual_labels, "class_names")]
             raise UserError(f"Set data.args.image_key to the images in '{path}'. {suggest('', others)}")
@@ -113,14 +115,16 @@ def open_npz(
         if label_key is None:
             is_usual = image_key == usual_images or not (usual_images or _words(image_key) & SPLIT_OF.keys())
             label_key = _partner(keys, image_key, is_usual)
-        if not labels or label_key is None:
-            source = ImageArray(images, str(path))
-            if labels and usual_labels:
-                note = f"'{usual_labels}' is not taken for the labels of '{image_key}'. data.args.label_key names them."
-                source.label_notes = [note]
-            return source
-        names = [str(name) for name in _map_member(path, arrays, "class_names")] if "class_names" in keys else []
-        return ImageArray(images, str(path), _labels(_map_member(path, arrays, label_key), names, path))
+        found = None
+        if labels and label_key is not None:
+            names = [str(name) for name in _map_member(path, arrays, "class_names")] if "class_names" in keys else []
+            found = _labels(_map_member(path, arrays, label_key), names, path)
+        source = ImageArray(images, str(path), found, axes)
+        if labels and usual_labels and label_key is None:
+            note = f"'{usual_labels}' is not taken for the labels of '{image_key}'. data.args.label_key names them."
+            source.label_notes = [note]
+        source.other_splits = [each for each in HELD_OUT if _in_split(keys, image_key, each) not in (None, image_key)]
+        return source
 
 
 @contextmanager
@@ -155,6 +159,12 @@ def _words(key: str) -> set[str]:
 def _of_split(keys: list[str], role: set[str], others: Sequence[str] | set[str]) -> str | None:
     """The key that has a word for its role, and beside it just these."""
     return next((key for key in keys if _words(key) & role and _words(key) - role == set(others)), None)
+
+
+def _in_split(keys: list[str], key: str, split: str) -> str | None:
+    """The key that is named like another, but for the split: x_test for x_train, and test_images for images."""
+    wanted = _words(key) - {"train"} | {split}
+    return next((each for each in keys if _words(each) == wanted), None)
 
 
 def _usual_images(keys: list[str], label_key: str | None) -> str | None:

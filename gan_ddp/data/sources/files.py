@@ -2,10 +2,15 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
+from statistics import mode
 
+import numpy as np
+
+from gan_ddp.data.images.axes import Axes, channels_last, guess_axes, read_array
 from gan_ddp.data.images.decoding import HEIC_SUFFIXES, IMAGE_SUFFIXES, RawImage, require_heic
+from gan_ddp.data.limits import UnusableFile
 from gan_ddp.data.sources.containers import ARCHIVE_SUFFIXES, Container, without_shared_folders
 from gan_ddp.data.sources.labels.files import LabelFiles, is_label_file
 from gan_ddp.data.sources.source import Labels, Source
@@ -34,6 +39,7 @@ class Wanted:
 
     suffixes: tuple[str, ...] = IMAGE_SUFFIXES
     pattern: str = ""  # That their paths must match.
+    follows_arrays: bool = False  # It is a split of a set whose samples are `.npy` files.
 
     def __call__(self, name: str) -> bool:
         return name.lower().endswith(self.suffixes) and (not self.pattern or bool(re.search(self.pattern, name)))
@@ -82,7 +88,7 @@ class Files(Source):
             notes += _held_out_without_train(self._names)
         self.statements = [] if encoding else files.guesses()
         self.notes = notes + passed_over(
-            [name for name in container.names if may_hold_images(name) and not wanted(name)]
+            [name for name in container.names if may_hold_images(name) and not name.lower().endswith(wanted.suffixes)]
         )
 
     def _find_labels(self, files: LabelFiles, is_merged: bool) -> tuple[Labels, list[str]]:
@@ -112,6 +118,43 @@ class Files(Source):
                 f"data.cache=false cannot jump around in the compressed '{self._container.path}'. "
                 "Unpack it, use a zip or a plain tar, or turn the cache on."
             )
+
+
+class ArrayFiles(Files):
+    """A sample in each `.npy` file."""
+
+    def __init__(
+        self,
+        container: Container,
+        label_column: str | None = None,
+        labels: bool = True,
+        split: str | None = None,
+        encoding: str | None = None,
+        axes: Axes | None = None,
+        wanted: Wanted = ANY_IMAGE,
+    ) -> None:
+        super().__init__(container, label_column, labels, split, encoding, replace(wanted, suffixes=(".npy",)))
+        self.axes = None
+        shapes = [shape for shape in self.examples(lambda each: np.asarray(each).shape) if 2 <= len(shape) <= 4] or [
+            (1, 1)
+        ]
+        self.axes = axes or mode(map(guess_axes, shapes))
+        self.channels = 3 if "C" in self.axes and shapes[0][0 if self.axes[0] == "C" else -1] > 2 else 1
+
+    def read(self, index: int) -> RawImage:
+        values = read_array(self._container.read(self._names[index]))
+        if self.axes is None:
+            return values
+        if values.ndim != len(self.axes):
+            raise UnusableFile(f"it has the shape {values.shape}, and the others have the axes {self.axes}")
+        return channels_last(values, self.axes)
+
+
+def reader_for(names: Sequence[str], wanted: Wanted) -> type[Files]:
+    """Where images are wanted, arrays will do if they are most of the files. One alone is a stack."""
+    arrays = sum(name.lower().endswith(".npy") for name in names)
+    are_most = arrays > max(sum(name.lower().endswith(IMAGE_SUFFIXES) for name in names), not wanted.follows_arrays)
+    return ArrayFiles if wanted.suffixes == IMAGE_SUFFIXES and are_most else Files
 
 
 def may_hold_images(name: str) -> bool:

@@ -53,6 +53,7 @@ def open_idx(paths: list[Path], split: str | None = None, labels: bool = True) -
     if images.name.lower().startswith("emnist") and pixels.ndim == 3:
         pixels = pixels.transpose(0, 2, 1)  # Its files store columns, where all others store rows.
     source = ImageArray(pixels, str(images), _labels(partners[0]) if labels and partners else None)
+    source.other_splits = ["test"] if matches == ["train"] and "test" in splits else []
     if others:
         source.notes = [f"'{images}' is used, and '{others[0]}' is not. To choose, give a subfolder as the source."]
     return source

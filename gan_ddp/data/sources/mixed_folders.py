@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gan_ddp.data.sources.containers import ARCHIVE_SUFFIXES, Folder
-from gan_ddp.data.sources.files import Files, Wanted, may_hold_images, passed_over
+from gan_ddp.data.sources.files import ArrayFiles, Files, Wanted, may_hold_images, passed_over, reader_for
 from gan_ddp.data.sources.idx import is_idx, open_idx
 from gan_ddp.data.sources.labels.files import PARQUET_TABLE, is_class_file, is_label_file, is_other_table
 from gan_ddp.data.sources.parquet import ParquetImages
@@ -18,7 +18,8 @@ class Bulk:
     """The kind of file that takes up the most bytes. Archives must also hold more images than lie unpacked."""
 
     def __init__(self, folder: Folder, wanted: Wanted) -> None:
-        self._folder, self._wanted = folder, Wanted(wanted.suffixes)
+        self._of_files = reader_for(folder.names, wanted)
+        self._folder, self._wanted = folder, Wanted((".npy",) if self._of_files is ArrayFiles else wanted.suffixes)
         names, self._images = folder.names, list(filter(self._wanted, folder.names))
         parquet = [name for name in names if name.lower().endswith(".parquet")]
         if self._images:
@@ -41,9 +42,9 @@ class Bulk:
     def choose(self) -> tuple[Callable[..., Source], object, list[str]]:
         """A reader, what to give it, and warnings. This may list the archives, so it waits for the cache to miss."""
         if self._size(self._archives) > self._size(self._names) and (shards := self._shards()):
-            return Files, shards, self._beside(self._archives)
+            return self._of_files, shards, self._beside(self._archives)
         if self._reader is Files:
-            return Files, self._folder, []
+            return self._of_files, self._folder, []
         return self._reader, [self._folder.locate(name) for name in self._names], self._beside(self._names)
 
     def _size(self, names: list[str]) -> int:

@@ -33,7 +33,9 @@ class ParquetImages(Source):
         if len(set(_splits_by_name(self._paths))) == 1:
             split_column = _named(open_parquet(self._paths[0]).schema_arrow, SPLIT_COLUMNS, but=label_column)
         if split_column is None:
+            by_file = dict(zip(self._paths, _splits_by_name(self._paths), strict=True))
             self._paths = _files_of_split(self._paths, split)
+            self.other_splits = sorted({*filter(None, by_file.values())} - {by_file[path] for path in self._paths})
         schema = open_parquet(self._paths[0]).schema_arrow
         self._column = _choose_column(schema, image_column, next(iter(_image_columns(schema)), None), "image_column")
         if self._column not in _image_columns(schema):
@@ -60,6 +62,7 @@ class ParquetImages(Source):
         self.notes: list[str] = []
         if any(by_row := splits_in_column(splits)):
             self._rows, self.notes = choose_split(by_row, split, self._paths[0])
+            self.other_splits = sorted({*filter(None, by_row)} - {by_row[row] for row in self._rows})
         elif split_column:
             _files_of_split(self._paths, split)  # It refuses a split that is not there.
         self._set_labels(values, label_column)

@@ -1,15 +1,24 @@
 """What every kind of source offers: numbered raw images, and their labels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from statistics import mode
+from typing import TypeVar
 
 import numpy as np
 
 from gan_ddp.data.images.decoding import RawImage
+from gan_ddp.data.images.deep_files import as_deep, open_deep
+from gan_ddp.data.images.samples import DeepImage
 from gan_ddp.data.images.scale import Ranges, Scale
+from gan_ddp.data.limits import UnusableFile, memory_for
+from gan_ddp.errors import UserError
 
 NO_LABEL = -1
+EXAMPLES = 16
+T = TypeVar("T")
 _MOST_NUMBERED_CLASSES = 1000
 
 
@@ -41,7 +50,8 @@ class Labels:
 
 class Source(ABC):
     labels = Labels()
-    channels = 3  # What `data.channels=null` means for this source.
+    channels = 3  # What `data.channels=null` means for this source's plain pictures.
+    axes: str | None = None  # Of a sample, if they are saved as arrays.
     notes: Sequence[str] = ()  # Warnings to repeat whenever the data is opened.
     label_notes: Sequence[str] = ()  # Likewise, for a task that reads the labels.
     statements: Sequence[str] = ()  # About the labels too, but for choices that are probably right.
@@ -60,13 +70,43 @@ class Source(ABC):
     def value_ranges(self) -> Ranges:
         return {} if self.scale is None else self.scale.ranges
 
-    def in_bytes(self, raw: RawImage) -> RawImage:
+    @property
+    def clips(self) -> bool:
+        return self.scale is not None and self.scale.clips
+
+    def in_levels(self, raw: RawImage) -> RawImage:
         return raw if self.scale is None else self.scale(raw)
 
-    def rescaled(self, ranges: Ranges) -> "Source":
+    def rescaled(self, ranges: Ranges, bands: int) -> "Source":
         """With the scale that an earlier scan found."""
-        self.scale = self.scale and Scale(ranges)
+        self.scale = self.scale and Scale(ranges, bands=bands)
         return self
+
+    def examples(self, decode: Callable[[RawImage], T]) -> Iterator[T]:
+        """Evenly spread items, enough to judge the rest by."""
+        step = max(len(self) // EXAMPLES, 1)
+        for row in self.stream_order or range(len(self)):
+            if row % step == 0:
+                with suppress(UnusableFile, UserError), memory_for(self.name(row)):  # The scan tells of them.
+                    yield decode(self.read(row))
+
+    def find_channels(self) -> tuple[int, int]:
+        """The bands that most images have, or 0 for pictures, and what `data.channels=null` then means."""
+
+        def count(raw: RawImage) -> tuple[int, int]:
+            if not isinstance(image := open_deep(raw), DeepImage):
+                return 0, self.channels
+            return image.channels * image.has_bands, image.channels
+
+        found = list(self.examples(count)) or [(0, self.channels)]
+        bands = mode(bands for bands, _ in found)
+        return bands, bands or (1 if all(channels == 1 for _, channels in found) else 3)
+
+    def first_size(self) -> tuple[int, ...] | None:
+        """The height and width of the first image."""
+        with suppress(UnusableFile):
+            return as_deep(open_deep(self.read(0))).samples.shape[-3:-1] if len(self) else None
+        return None
 
     def without_labels(self) -> "Source":
         self.labels, self.label_notes, self.statements = Labels(), (), ()

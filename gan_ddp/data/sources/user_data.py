@@ -19,8 +19,9 @@ from gan_ddp.config.registry import Registry, is_import_path
 from gan_ddp.config.schema import DataConfig, ValueRange, sides, simplest
 from gan_ddp.data.fields import Array, Field, Label
 from gan_ddp.data.fields import Image as ImageField
-from gan_ddp.data.images.decoding import ImageFormat, decode
-from gan_ddp.data.images.own_items import ItemScale
+from gan_ddp.data.fields.framing import Framing
+from gan_ddp.data.images.levels import require_channels
+from gan_ddp.data.images.own_items import ItemScale, Levels
 from gan_ddp.data.images.scale import Ranges
 from gan_ddp.data.training_set import Indices, Samples, TrainingSet, stack
 from gan_ddp.errors import UserError
@@ -37,20 +38,22 @@ class _Converter:
     """Brings images to one format as they are read. Float tensors pass untouched."""
 
     def __init__(self, first: Any, config: DataConfig, source: str) -> None:
-        self._source, self.format = source, None
+        self._source, self._framing = source, None
         if not _is_float(first):
             image = _as_image(first, source)
             # One grey photo says nothing about the next, but arrays are alike.
             is_grey = isinstance(image, np.ndarray) and np.atleast_3d(image).shape[2] <= 2
-            self.format = ImageFormat(config.resolution, config.channels or (1 if is_grey else 3), config.fit)
+            require_channels(channels := config.channels or (1 if is_grey else 3), bands=0)
+            self._framing = Framing(config.resolution, config.fit, channels=channels)
+            self._known = self._framing.describe(np.array([self._framing.decode(image).size]), np.zeros(1))
         self.shape = tuple(self(first).shape)
 
     def field(self, ranges: Ranges) -> Field:
-        return Array(self.shape, ranges) if self.format is None else ImageField(self.shape, ranges, self.format.fit)
+        return Array(self.shape, ranges) if self._framing is None else ImageField(self.shape, ranges, **self._known)
 
     def __call__(self, value: Any) -> Tensor:
-        if self.format is not None:
-            return torch.tensor(decode(_as_image(value, self._source), self.format)).permute(2, 0, 1)
+        if self._framing is not None:
+            return torch.tensor(self._framing.decode(_as_image(value, self._source)).values).permute(2, 0, 1)
         if not _is_float(value):
             raise UserError(f"'{self._source}' yields floats, and then other kinds of items. Yield one kind.")
         return value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(value)
@@ -109,15 +112,26 @@ class UserData(TrainingSet):
         stacked = {name: stack(columns[name], field.shape) for name, field in self.fields.items() if name in columns}
         return stacked | {"label": torch.tensor(labels, dtype=torch.int64, device="cpu")}
 
-    def unconverted(self, index: int, seed: int) -> list[np.ndarray | Image.Image]:
+    def unconverted(self, index: int, seed: int) -> list[Any]:
         """An item's target, and its input if it has one, at their own sizes. Floats keep their order of axes."""
         with _own_global_rngs():
             _seed_global_rngs(seed)
             target, _, given = self._split(self._dataset[index])
         return [
-            torch.as_tensor(value).numpy(force=True) if _is_float(value) else _as_image(value, self.name)
+            torch.as_tensor(value).numpy(force=True)
+            if _is_float(value)
+            else value
+            if isinstance(value, Levels)
+            else _as_image(value, self.name)
             for value in ([target] if given is None else [target, given])
         ]
+
+    def _content(self, index: int) -> Any:
+        """The target as it is given, with the input where that is blank."""
+        arrays = [
+            np.ascontiguousarray(each[0] if isinstance(each, Levels) else each) for each in self.unconverted(index, 0)
+        ]
+        return arrays[-1] if arrays[0].min() == arrays[0].max() else arrays[0]
 
     def _split(self, item: Any) -> tuple[Any, int | None, Any]:
         target, label, given = (self._pairs and _split_pair(item)) or (*split_item(item), None)
@@ -251,6 +265,8 @@ def _is_float(value: Any) -> bool:
 
 
 def _as_image(value: Any, source: str) -> np.ndarray | Image.Image:
+    if isinstance(value, Levels):
+        return value.values
     if isinstance(value, Image.Image):
         return ImageOps.exif_transpose(value)
     pixels = value.numpy(force=True) if isinstance(value, Tensor) else value

@@ -69,7 +69,7 @@ def find_store(origin: Origin, config: DataConfig, preparation: Preparation) -> 
 
 def _reading(found: Store, origin: Origin, config: DataConfig) -> Store:
     if not config.cache:  # The entry is only an index.
-        found.source = origin.source.rescaled(found.value_ranges)
+        found.source = origin.source.rescaled(found.value_ranges, found.bands)
         found.source.require_random_access()
     return found
 

@@ -7,9 +7,16 @@ import numpy as np
 
 from gan_ddp.data.images.scale import Ranges
 
-# An item's place in the file of values, its shape there and its size before resizing. Axes that it lacks are 0.
 RECORD = np.dtype(
-    [("start", "i8"), ("shape", "i4", 4), ("size", "i4", 2), ("is_grey", "?"), ("digest", "u1", 8), ("label", "i4")]
+    [
+        ("start", "i8"),  # In the file of values.
+        ("shape", "i4", 4),  # There. Axes that it lacks are 0.
+        ("size", "i4", 2),  # Before resizing.
+        ("digest", "u1", 8),  # Of its file.
+        ("content", "u4"),  # A shorter digest, that its copies share.
+        ("label", "i4"),
+        *((name, "?") for name in ("is_grey", "is_cut_out", "is_blank", "is_deep")),  # The last: not stored in bytes.
+    ]
 )
 
 
@@ -19,11 +26,12 @@ class Index:
     faults: dict[int, str]  # "name: reason", for each of those.
     fingerprint: str
     class_names: list[str]
-    source_channels: int
     value_ranges: Ranges
     other_splits: list[str]
     notes: list[str]
     statements: list[str]
+    clips: bool = True
+    axes: str | None = None
 
     @cached_property
     def usable(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import re
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,8 +17,8 @@ from gan_ddp.data.images.decoding import IMAGE_SUFFIXES
 from gan_ddp.data.images.scale import Scale
 from gan_ddp.data.limits import memory_for
 from gan_ddp.data.sources.arrays import open_npy, open_npz
-from gan_ddp.data.sources.containers import Archive, Folder, expand_home, file_state, is_tar
-from gan_ddp.data.sources.files import ANY_IMAGE, Files, Wanted
+from gan_ddp.data.sources.containers import Archive, Folder, expand_home, file_state, is_tar, tidy_name
+from gan_ddp.data.sources.files import ANY_IMAGE, ArrayFiles, Files, Wanted, reader_for
 from gan_ddp.data.sources.idx import is_idx
 from gan_ddp.data.sources.labels.files import is_label_file
 from gan_ddp.data.sources.mixed_folders import Bulk
@@ -57,6 +58,13 @@ class Request:
         # The other arguments are those of the targets' reader.
         args = {key: each for key, each in config.args.items() if key == "labels" and not is_user_data(config.inputs)}
         return cls(config.inputs, args, config.input_value_range, keys=("data.inputs", "data.input_value_range"))
+
+    def without(self, other: str | None) -> "Request":
+        """Less the files of another source that lies inside this one."""
+        folder, inner = (expand_home(each or self.source).resolve() for each in (self.source, other))
+        if inner == folder or not inner.is_relative_to(folder):
+            return self
+        return replace(self, wanted=Wanted(pattern=f"^(?!{re.escape(tidy_name(str(inner.relative_to(folder))))}/)"))
 
     def of_split(self, split: str) -> "Request":
         return replace(self, args={**self.args, "split": split}, holds_out=False)
@@ -105,7 +113,7 @@ def _arguments(reader: Callable[..., Source], request: Request) -> dict[str, Any
     """A reader's parameters after the first are the `data.args` that it takes."""
     first = next(iter(inspect.signature(reader).parameters))
     arguments = check_arguments(reader, request.args, "data.args", supplied=[first, "wanted"])
-    if reader is not Files:
+    if reader not in (Files, ArrayFiles):
         return arguments
     if request.holds_out and usual_spelling(arguments.get("split") or ALL) == ALL:
         arguments["split"] = TRAINABLE
@@ -150,15 +158,19 @@ def _locate_file(path: Path, request: Request) -> Origin:
     elif request.wanted(path.name) or is_idx(path.name) or is_label_file(path.name) or path.name == MANIFEST:
         raise UserError(f"{key} is the single file '{path.name}'. Set it to the folder, '{path.parent}'.")
     elif suffix == ".zip" or is_tar(path) or zipfile.is_zipfile(path):
-        arguments = _arguments(Files, request)
+        _arguments(ArrayFiles, request)
         # Listing a compressed tar reads all of it, so that waits until the cache has missed.
-        return Origin(request, str(path), file_state(path), lambda: Files(Archive(path), **arguments))
+        return Origin(request, str(path), file_state(path), lambda: _open_archive(Archive(path), request))
     else:
         raise UserError(
             f"{key} '{path}' is not a kind of file that holds images. "
             "Give a folder, or a .zip, .tar, .tar.gz, .parquet, .npy or .npz file."
         )
     return Origin(request, str(path), file_state(path), reader)
+
+
+def _open_archive(archive: Archive, request: Request) -> Source:
+    return _bind(reader_for(archive.names, request.wanted), archive, request)()
 
 
 def _advice_for_missing(path: Path) -> str:

@@ -4,15 +4,16 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from itertools import starmap
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from gan_ddp import console
 from gan_ddp.data.fields import Frame
+from gan_ddp.data.history import key_of
 from gan_ddp.data.images.decoding import RawImage, UnusableFile
+from gan_ddp.data.images.deep_files import content_of, open_deep
 from gan_ddp.data.limits import large_images_in_turn, memory_for
 from gan_ddp.data.sources.source import NO_LABEL, Source
 from gan_ddp.data.store.index import RECORD, Index
@@ -20,8 +21,6 @@ from gan_ddp.distributed.world import usable_cores
 from gan_ddp.errors import UserError, list_some
 
 _CHUNK, _CHUNK_BYTES = 32, 2**24
-EXAMPLES = 16  # Enough items to judge the rest by.
-T = TypeVar("T")
 
 
 class Preparation(Protocol):
@@ -39,6 +38,17 @@ class Preparation(Protocol):
         """For the fingerprint."""
 
 
+class _Item(NamedTuple):
+    frame: Frame
+    digest: np.ndarray
+    content: int
+    is_blank: bool
+
+
+_Outcome = _Item | str | None  # Or why there is none, or a wait for the scale.
+_Scaler = Callable[[Any, str], RawImage | None]
+
+
 def decoding_threads() -> int:
     """Pillow releases the interpreter lock, and threads, unlike forks, are safe beside gloo and CUDA."""
     return min(usable_cores(), 16)
@@ -48,38 +58,34 @@ def scan(source: Source, preparation: Preparation, keep: Callable[[Frame], int],
     """Decode a source in parallel. `keep` gets each usable item on the calling thread, and says where it put it."""
     records, class_names = np.zeros(len(source), RECORD), source.labels.class_names
 
-    def take(row: int, frame: Frame) -> None:
+    def take(row: int, item: _Item) -> None:
+        frame, label = item.frame, source.labels.indices[row] if class_names else 0
         if frame.values.ndim > 4:
             raise UserError(
                 f"'{source.name(row)}' has {frame.values.ndim} axes. At most 4 are stored, with the channels."
             )
         shape, size = (*frame.values.shape, 0, 0, 0)[:4], (*frame.size, 0, 0)[:2]
-        records[row] = keep(frame), shape, size, frame.is_grey, 0, source.labels.indices[row] if class_names else 0
+        flags = frame.is_grey, frame.is_cut_out, item.is_blank, frame.values.dtype != np.uint8
+        records[row] = keep(frame), shape, size, item.digest, item.content, label, *flags
 
-    records["digest"], faults = _decode_each(source, preparation.decode, take, largest_chunk)
+    faults = _decode_each(source, preparation.decode, take, largest_chunk)
     usable = np.delete(records[["digest", "label"]], list(faults))
     # The raw input is hashed, not the values, so that nodes with different image libraries still agree.
     content = repr((*preparation.identity(), class_names)) + (source.scale.identity() if source.scale else "")
+    content += "deep" * bool(source.scale and records["is_deep"].any())
     digest = hashlib.sha256(content.encode() + usable["digest"].tobytes() + usable["label"].astype(np.int64).tobytes())
     return Index(
         records,
         dict(sorted(faults.items())),
         digest.hexdigest()[:32],
         class_names,
-        source.channels,
         source.value_ranges,
         list(source.other_splits),
         [*source.notes, *source.label_notes],
         list(source.statements),
+        source.clips,
+        source.axes,
     )
-
-
-def examples_of(source: Source) -> Iterator[RawImage]:
-    step = max(len(source) // EXAMPLES, 1)
-    for row in source.stream_order or range(len(source)):
-        if row % step == 0:
-            with suppress(UnusableFile, UserError), memory_for(source.name(row)):  # The scan tells of them.
-                yield source.in_bytes(source.read(row))
 
 
 def digest_of(raw: RawImage) -> np.ndarray:
@@ -87,24 +93,29 @@ def digest_of(raw: RawImage) -> np.ndarray:
 
 
 def _decode_each(
-    source: Source, decoder: Callable[[RawImage], T], keep: Callable[[int, T], object], largest_chunk: int
-) -> tuple[np.ndarray, dict[int, str]]:
-    """A digest of each raw image, and "name: reason" for those that are unusable."""
-    digests = np.zeros((len(source), 8), np.uint8)
+    source: Source, decoder: Callable[[RawImage], Frame], keep: Callable[[int, _Item], object], largest_chunk: int
+) -> dict[int, str]:
+    """Returns "name: reason" for the items that are unusable."""
     faults: dict[int, str] = {}
 
-    def go_through(order: Sequence[int], in_bytes: _Scaler, doing: str) -> list[int]:
+    def go_through(order: Sequence[int], in_levels: _Scaler, doing: str) -> list[int]:
+        def decode(raw: RawImage, name: str) -> _Item | None:
+            opened = open_deep(raw) if source.scale else raw
+            if (levels := in_levels(opened, name)) is None:
+                return None
+            frame, content = decoder(levels), key_of(content_of(opened) if source.scale else raw)
+            return _Item(frame, digest_of(raw), content, bool((frame.values[::4] == frame.values.flat[0]).all()))
+
         waiting = []
         with console.progress(doing, len(order)) as task:
-            for index, outcome in _decode_all(source, order, in_bytes, decoder, largest_chunk):
+            for index, outcome in _decode_all(source, order, decode, largest_chunk):
                 if outcome is None:
                     waiting.append(index)
                 elif isinstance(outcome, str):
                     faults[index] = f"{source.name(index)}: {outcome}"
                     _stop_if_many(faults, len(source))
                 else:
-                    pixels, digests[index] = outcome
-                    keep(index, pixels)
+                    keep(index, outcome)
                 task.advance()
         return waiting
 
@@ -114,7 +125,7 @@ def _decode_each(
         source.notes = [*source.notes, *scale.settle()]
         if waiting:
             go_through(waiting, lambda raw, _: scale(raw), "Scaling images")
-    return digests, faults
+    return faults
 
 
 def _stop_if_many(faults: dict[int, str], total: int) -> None:
@@ -127,13 +138,9 @@ def _stop_if_many(faults: dict[int, str], total: int) -> None:
         raise UserError(f"{verdict}. Repair or remove them:{listed}")
 
 
-_Outcome = tuple[T, np.ndarray] | str | None  # Pixels and a digest; why there are none; or a wait for the scale.
-_Scaler = Callable[[RawImage, str], RawImage | None]
-
-
 def _decode_all(
-    source: Source, order: Sequence[int], in_bytes: _Scaler, decoder: Callable[[RawImage], T], largest_chunk: int
-) -> Iterator[tuple[int, _Outcome[T]]]:
+    source: Source, order: Sequence[int], decode: Callable[[RawImage, str], _Item | None], largest_chunk: int
+) -> Iterator[tuple[int, _Outcome]]:
     """Only a few chunks are in flight at once, so memory does not grow with the source."""
 
     def read(index: int) -> RawImage | str:
@@ -144,14 +151,12 @@ def _decode_all(
         except UnusableFile as error:
             return str(error)
 
-    def convert(index: int, raw: RawImage | str | None) -> tuple[int, _Outcome[T]]:
+    def convert(index: int, raw: RawImage | str | None) -> tuple[int, _Outcome]:
         if isinstance(raw := read(index) if raw is None else raw, str):
             return index, raw
         try:
             with memory_for(name := source.name(index)), large_images_in_turn():
-                if (image := in_bytes(raw, name)) is None:
-                    return index, None
-                return index, (decoder(image), digest_of(raw))
+                return index, decode(raw, name)
         except UnusableFile as error:
             return index, str(error)
         except Exception as error:  # A user's `decode` may raise anything.
@@ -170,7 +175,7 @@ def _decode_all(
         yield chunk
 
     threads = decoding_threads()
-    pending: deque[Future[list[tuple[int, _Outcome[T]]]]] = deque()
+    pending: deque[Future[list[tuple[int, _Outcome]]]] = deque()
     with ThreadPoolExecutor(threads, "decode") as pool:
         for chunk in chunks(max(1, min(largest_chunk, len(order) // (4 * threads)))):
             pending.append(pool.submit(list, starmap(convert, chunk)))  # Lazy until the pool runs it.

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,16 @@ from rich.filesize import decimal
 
 from gan_ddp.config.migrations import migrate_prepared
 from gan_ddp.config.schema import spelled
-from gan_ddp.data.fields import Frame
+from gan_ddp.data.fields import Bands, Frame, Image
 from gan_ddp.data.fields.framing import Framing
+from gan_ddp.data.history import KEY
 from gan_ddp.data.images.decoding import RawImage, UnusableFile
+from gan_ddp.data.images.levels import has_alpha, off_white, require_channels
 from gan_ddp.data.images.scale import Ranges, as_ranges
-from gan_ddp.data.sources.source import Labels, Source
+from gan_ddp.data.sources.source import EXAMPLES, Labels, Source
 from gan_ddp.data.store.index import RECORD, Index
 from gan_ddp.data.store.pixel_file import CHECKS, DAMAGE, INDEX, PIXELS, PixelFile, read_check, read_index, write_checks
-from gan_ddp.data.store.scanning import EXAMPLES, Preparation, decoding_threads, digest_of, examples_of, scan
+from gan_ddp.data.store.scanning import Preparation, decoding_threads, digest_of, scan
 from gan_ddp.errors import UserError
 
 VERSION = 2  # Raise it when the layout changes, or when decoding gives other values.
@@ -35,7 +37,9 @@ _BLOCK = 32 * 2**10  # Bytes under one checksum, where crops are cut from the it
 
 def write(folder: Path, source: Source, preparation: Preparation, with_values: bool) -> None:
     """Scan a source into an empty folder."""
-    preparation, lengths, dtypes = preparation.settled(examples_of(source)), list[int](), set[str]()
+    if isinstance(preparation, Framing):
+        preparation = _with_channels_of(source, preparation)
+    preparation, lengths, dtypes = preparation.settled(source.examples(source.in_levels)), list[int](), set[str]()
     framing = preparation if isinstance(preparation, Framing) else Framing()
     with (folder / PIXELS).open("wb") as file:
 
@@ -53,13 +57,25 @@ def write(folder: Path, source: Source, preparation: Preparation, with_values: b
         index = scan(source, preparation, keep, largest_chunk=32 if framing.channels else 8 if framing.side else 1)
         file.flush()
         os.fsync(file.fileno())
-        (dtype,), block = dtypes, lengths[0] if framing.channels else _BLOCK
+        (dtype,) = dtypes - {"|u1"} or dtypes  # Photos stay in bytes beside deep images.
+        block = lengths[0] if framing.channels and len(dtypes) == 1 else _BLOCK
         layout = {"version": VERSION, "bytes": file.tell(), "block": block, "dtype": dtype}
     np.save(folder / INDEX, index.records)
     names = json.dumps([source.name(row) for row in range(len(source))]).encode()
     write_checks(folder, block, names=np.frombuffer(names, np.uint8))
     found = {each.name: getattr(index, each.name) for each in fields(index) if each.name != "records"}
     (folder / MANIFEST).write_text(json.dumps({**layout, "preparation": asdict(preparation), "index": found}, indent=1))
+
+
+def _with_channels_of(source: Source, framing: Framing) -> Framing:
+    """Bands are made pictures only for a user who asks for 1 or 3 channels."""
+    bands, channels = source.find_channels() if framing.bands is None else (framing.bands, framing.channels or 0)
+    if framing.channels and framing.channels != bands:
+        require_channels(framing.channels, bands, can_convert=source.scale is not None)
+        bands = 0
+    if source.scale:
+        source.scale.bands = bands
+    return replace(framing, bands=bands, channels=channels if framing.channels == 0 else framing.channels)
 
 
 def _require_space(folder: Path, needed: int) -> None:
@@ -130,8 +146,35 @@ class Store:
     def size(self, row: int) -> tuple[int, ...]:
         return tuple(filter(None, self.index.records["size"][row].tolist()))
 
-    def channels(self, rows: Sequence[int]) -> int:
-        return 1 if self.index.records["is_grey"][rows].all() else 3
+    @property
+    def bands(self) -> int:
+        return getattr(self.preparation, "bands", None) or 0
+
+    def field(self, rows: Sequence[int] | np.ndarray, size: tuple[int, ...], channels: int | None = None) -> Image:
+        """That of crops from those images. It has no alpha unless `channels` ask for it."""
+        records = self.index.records[rows]
+        known = self.preparation.describe(records["size"], records["is_cut_out"])
+        known |= {"value_ranges": self.value_ranges, "clips": self.index.clips}
+        if self.bands:
+            return Bands((self.bands, *size), **known, axes=self.index.axes)
+        return Image((channels or (1 if records["is_grey"].all() else 3), *size), **known)
+
+    def depth(self, rows: Sequence[int]) -> tuple[int, ...]:
+        """The least among volumes, and nothing for pictures."""
+        shapes = self.index.records["shape"][rows]
+        if 0 < (volumes := np.count_nonzero(shapes[:, 3])) < len(shapes):
+            raise UserError(f"{volumes:,} of the {len(shapes):,} arrays are volumes. Save them all with the same axes.")
+        return (int(shapes[:, 0].min()),) if volumes else ()
+
+    @property
+    def is_deep(self) -> bool:
+        return isinstance(self.preparation, Framing) and self._dtype != np.uint8
+
+    def content_keys(self, rows: Sequence[int] | np.ndarray, of_files: bool = False) -> np.ndarray:
+        return np.frombuffer(self.digest(rows), KEY)[::2] if of_files else self.index.records["content"][rows]
+
+    def are_blank(self, rows: Sequence[int]) -> np.ndarray:
+        return self.index.records["is_blank"][rows]
 
     def digest(self, rows: Sequence[int] | np.ndarray) -> bytes:
         return self.index.records["digest"][rows].tobytes()
@@ -142,18 +185,26 @@ class Store:
 
     def read(self, row: int, seed: int = 0) -> np.ndarray | StoredFrame:
         if self.source is None:
-            return StoredFrame(self._file, int(self.index.records["start"][row]), self.index.shape(row), self._dtype)
+            record = self.index.records[row]
+            dtype = self._dtype if record["is_deep"] else np.dtype(np.uint8)
+            return StoredFrame(self._file, int(record["start"]), self.index.shape(row), dtype)
         try:
             if digest_of(raw := self.source.read(row)).tobytes() != self.digest([row]):
                 raise UnusableFile("its content is another")
-            return self.preparation.decode(self.source.in_bytes(raw)).values
+            return self.preparation.decode(self.source.in_levels(raw)).values
         except (UnusableFile, OSError) as error:
             raise UserError(f"'{self.source.name(row)}' changed during the run: {error}. Put it back.") from error
+
+    @cached_property
+    def _is_one_a_block(self) -> bool:
+        usable = self.index.usable
+        size = math.prod(self.index.shape(usable[0])) * self._dtype.itemsize
+        return size == self._block and np.ptp(self.index.records["is_deep"][usable].view(np.uint8)) == 0
 
     def read_whole(self, rows: np.ndarray) -> np.ndarray:
         """Items that all have one shape, stacked."""
         shape = self.index.shape(self.index.usable[0])
-        if self.source is None and math.prod(shape) * self._dtype.itemsize == self._block:
+        if self.source is None and self._is_one_a_block:
             blocks = self._file.blocks((self.index.records["start"][rows] // self._block).tolist())
             return blocks.view(self._dtype).reshape(len(rows), *shape)
         with ThreadPoolExecutor(decoding_threads(), "decode") as pool:
@@ -169,6 +220,14 @@ class PreparedSource(Source):
         self.labels = Labels(store.index.class_names, store.index.records["label"][self._rows].astype(np.int64))
         size = spelled(store.preparation.side)
         self.notes = [f"These images were prepared at {size} pixels, and are converted from that."]
+        self.axes = store.index.axes
+
+    def find_channels(self) -> tuple[int, int]:
+        return self._store.bands, self.channels
+
+    @property
+    def clips(self) -> bool:
+        return self._store.index.clips
 
     @property
     def value_ranges(self) -> Ranges:
@@ -178,4 +237,5 @@ class PreparedSource(Source):
         return len(self._rows)
 
     def read(self, index: int) -> RawImage:
-        return self._store.read_whole(self._rows[index : index + 1])[0]
+        levels = self._store.read_whole(self._rows[index : index + 1])[0]
+        return off_white(levels).astype(levels.dtype) if has_alpha(levels) and not self._store.bands else levels

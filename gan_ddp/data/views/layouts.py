@@ -1,10 +1,8 @@
 """What the names of folders say about the side of a pair that an image is on."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
-from gan_ddp.data.images.decoding import UnusableFile, as_image
 from gan_ddp.data.sources.source import Source
 from gan_ddp.data.sources.splits import SPLIT_OF
 
@@ -32,13 +30,12 @@ def advice_for_pairs(source: Source, folder: Path | None) -> str:
             return f" This looks like two folders: set data.inputs={inputs} data.source={targets}.{unpaired}"
     if has_domains(source):
         return " This looks like two unpaired sets: set task.name=cycle."
-    with suppress(UnusableFile):
-        width, height = as_image(source.in_bytes(source.read(0))).size
-        if width >= 2 * height and width % 2 == 0:
-            return (
-                f" Its first image is {width}x{height}, which looks like a pair: set data.side_by_side=input_left "
-                "if the input is the left half, or else input_right."
-            )
+    height, width = source.first_size() or (1, 1)
+    if width >= 2 * height and width % 2 == 0:
+        return (
+            f" Its first image is {width}x{height}, which looks like a pair: set data.side_by_side=input_left "
+            "if the input is the left half, or else input_right."
+        )
     return ""
 
 

@@ -8,33 +8,35 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from gan_ddp.config.schema import DataConfig, sides, spelled
-from gan_ddp.data.fields import Array, Field, Image
+from gan_ddp.data.fields import Field, Image
 from gan_ddp.data.fields.framing import Framing
+from gan_ddp.data.holding_out import Division
 from gan_ddp.data.images.decoding import note_enlarging
 from gan_ddp.data.sources.files import Wanted
 from gan_ddp.data.sources.user_data import UserData, is_user_data
 from gan_ddp.data.store.cache import cache_folder
 from gan_ddp.data.store.origins import Origin, Request, locate
 from gan_ddp.data.store.store import Store
-from gan_ddp.data.views.dividing import Aligned, Division, Selection, Side, divide, open_side
+from gan_ddp.data.training_set import TrainingSet
+from gan_ddp.data.views.dividing import Aligned, Selection, Side, Splits, find_splits, open_side
 from gan_ddp.data.views.layouts import advice_for_pairs, domain_pattern, has_domains
+from gan_ddp.data.views.low_resolution import find_inputs, of_scale
 from gan_ddp.data.views.matching import pair_by_stem, require_fitting_sizes, without_faults
 from gan_ddp.data.views.patches import Cropping, Degradation, Patches
 from gan_ddp.data.views.user_columns import UserColumn, UserItems
 from gan_ddp.errors import UserError, list_some
 
 
-def pairs(config: DataConfig, dataset: Any) -> Patches:
-    items = _user_items(config, dataset)
+def pairs(config: DataConfig, dataset: Any) -> TrainingSet:
+    items, leftovers = _user_items(config, dataset), _Leftovers(config)
     for_targets, for_inputs = _resized(config, "targets"), _resized(config, "inputs")
     if config.side_by_side:
         is_left = config.side_by_side == "input_left"
-        targets = _side(config, items, replace(for_targets, half="right" if is_left else "left"))
-        inputs = _side(
-            config, items, replace(for_inputs, half="left" if is_left else "right"), Request.of_inputs(config)
-        )
-    elif found := _inputs(config, items, for_inputs):
-        targets, inputs = _side(config, items, for_targets), found
+        targets = _targets(config, items, replace(for_targets, half="right" if is_left else "left"))
+        half = replace(for_inputs, half="left" if is_left else "right")
+        inputs = _side(config, items, half, Request.of_inputs(config), config.input_channels)
+    elif found := _inputs(config, items, for_inputs, config.input_channels):
+        targets, inputs = _targets(config, items, for_targets), found
     else:
         if items is None:
             origin = _unopened(config)
@@ -45,121 +47,137 @@ def pairs(config: DataConfig, dataset: Any) -> Patches:
             "This task needs an input for each image of data.source. Set data.inputs to a folder of files with the "
             f"same stems or, if each file holds a pair, data.side_by_side to input_left or input_right.{advice}"
         )
-    skipped: list[str] = []
 
     def align(parts: Aligned) -> Aligned:
-        parts = without_faults(pair_by_stem(parts[0], parts[1]) if config.inputs else parts, skipped)
-        require_fitting_sizes(parts[0], parts[1])
+        parts = leftovers.align(parts)
+        is_resized = all(part.column.floats is None and not part.column.depth(part.rows) for part in parts)
+        require_fitting_sizes(parts[0], parts[1], None if is_resized else 1)
         return parts
 
-    division = divide([targets, inputs], config.held_out, align)
-    data = _assemble(division, _resized_cropping(config, division, paired=True), "{0:,} pairs", skipped)
-    return _noting_enlarged(data, division.train[:1], config)
+    splits = leftovers.require_some(find_splits([targets, inputs], align))
+    leftovers.note_enlarged(splits.train[:1])
+    return _assemble(splits, _resized_cropping(config, splits.train, paired=True), "{0:,} pairs", leftovers)
 
 
-def unpaired(config: DataConfig, dataset: Any) -> Patches:
-    items = _user_items(config, dataset)
+def unpaired(config: DataConfig, dataset: Any) -> TrainingSet:
+    items, leftovers = _user_items(config, dataset), _Leftovers(config)
     for_targets, for_inputs = _resized(config, "targets"), _resized(config, "inputs")
-    if inputs := _inputs(config, items, for_inputs):
-        sets = [_side(config, items, for_targets), inputs]
+    if inputs := _inputs(config, items, for_inputs, config.input_channels):
+        sets = [_targets(config, items, for_targets), inputs]
     elif items is None and has_domains(_unopened(config).source):
+        of_targets = replace(Request.of_targets(config), wanted=Wanted(pattern=domain_pattern("B")))
+        of_inputs = replace(Request.of_inputs(config), wanted=Wanted(pattern=domain_pattern("A")))
         sets = [
-            open_side(
-                replace(Request.of_targets(config), wanted=Wanted(pattern=domain_pattern("B"))), config, for_targets
-            ),
-            open_side(
-                replace(Request.of_inputs(config), wanted=Wanted(pattern=domain_pattern("A"))), config, for_inputs
-            ),
+            open_side(of_targets, config, for_targets, config.channels),
+            open_side(of_inputs, config, for_inputs, config.input_channels),
         ]
     else:
         raise UserError(
             "This task needs two sets of images. Set data.inputs to those that G is given and data.source to those "
             "that it should learn to make, or data.source alone to a folder that holds trainA and trainB."
         )
-    skipped: list[str] = []
-
-    def divide_each(share: float) -> list[Division]:
-        skipped.clear()
-        return [divide([side], share, lambda parts: without_faults(parts, skipped)) for side in sets]
-
-    first, second = divide_each(config.held_out)
-    if first.held_out and second.held_out:
-        origin = " and ".join(dict.fromkeys([second.origin, first.origin]))
-        division = Division(first.train + second.train, first.held_out + second.held_out, origin)
-    else:  # One side's held-out images are of no use alone.
-        first, second = divide_each(0)
-        division = Division(first.train + second.train, None, "")
-    cropping = _resized_cropping(config, division, paired=False)
-    return _noting_enlarged(
-        _assemble(division, cropping, "{1:,} inputs and {0:,} targets", skipped), division.train, config
-    )
+    splits = find_splits(sets, lambda parts: [without_faults([part], leftovers.skipped)[0] for part in parts])
+    leftovers.note_enlarged(leftovers.require_some(splits).train)
+    cropping = _resized_cropping(config, splits.train, paired=False)
+    return _assemble(splits, cropping, "{1:,} inputs and {0:,} targets", leftovers)
 
 
-def _noting_enlarged(data: Patches, targets: Aligned, config: DataConfig) -> Patches:
-    sizes = [size for part in targets for place in range(len(part)) if (size := part.size(place))]
-    data.notes = [*data.notes, *(note_enlarging(np.array(sizes), config.resolution, config.fit) * data.is_images)]
-    return data
-
-
-def crops(config: DataConfig, dataset: Any, scale: int, degradation: Degradation, turns: bool) -> Patches:
-    items, crop = _user_items(config, dataset), sides(config.resolution)
-    inputs = _inputs(config, items, Framing()) if scale > 1 else None
+def crops(config: DataConfig, dataset: Any, scale: int, degradation: Degradation, turns: bool) -> TrainingSet:
+    items, crop, leftovers = _user_items(config, dataset), sides(config.resolution), _Leftovers(config)
+    inputs = _inputs(config, items, Framing(), config.channels) if scale > 1 else None
     if inputs and degradation != "bicubic":
         raise UserError("The data has its own low-resolution inputs, so none are made. Drop them or the degradation.")
-    targets = _side(config, items, Framing())
+    targets = _targets(config, items, Framing())
     if degradation != "bicubic" and targets["train"]().column.floats is not None:
         raise UserError("The realistic degradation needs 8-bit images, not floats. Yield PIL or uint8 images.")
-    skipped: list[str] = []
     small: dict[str, Fraction] = {}  # For each image that a crop does not fit into, the scale at which it would.
-    enlarge = scale == 1 and targets["train"]().column.floats is None
+    everything = targets["train"]()
+    depth = tuple(min(each, crop[0]) for each in everything.column.depth(without_faults([everything], [])[0].rows))
+    if depth and scale > 1:
+        raise UserError("The data is volumes, and this task enlarges only pictures. Write a task of your own.")
+    enlarge = scale == 1 and everything.column.floats is None and not depth
 
     def align(parts: Aligned) -> Aligned:
-        parts = without_faults(pair_by_stem(parts[0], parts[1], scale) if config.inputs else parts, skipped)
+        parts = leftovers.align(parts, scale)
         if inputs:
             require_fitting_sizes(parts[0], parts[1], scale)
         rooms = [min(map(Fraction, parts[0].size(place) or crop, crop)) for place in range(len(parts[0]))]
         small.update({parts[0].name(place): room for place, room in enumerate(rooms) if room < 1})
         return [part.take(place for place, room in enumerate(rooms) if enlarge or room >= 1) for part in parts]
 
-    division = divide([targets, inputs] if inputs else [targets], config.held_out, align)
+    splits = find_splits([targets, inputs] if inputs else [targets], align)
     # Only some of a user's items have been seen, so the small ones cannot all be left out.
-    if small and not enlarge and (items or not division.train[0]):
+    if small and not enlarge and (items or not splits.train[0]):
         room = min(small.values()) if items else median_low(small.values())
         fitting = [max(room * side // scale, 1) * scale for side in crop]
         raise UserError(
-            f"Images of '{targets['train']().title}' are too small for crops of {spelled(crop)}, and enlarged targets "
+            f"Images of '{everything.title}' are too small for crops of {spelled(crop)}, and enlarged targets "
             f"would teach blur. Set data.resolution to {spelled(fitting)} or less, or give larger images."
         )
-    target = _field(division.train[0], config.channels, crop)
+    if small:
+        fate = "are enlarged to fit" if enlarge else "are left out, as enlarged targets would teach blur"
+        leftovers.notes.append(
+            f"{len(small):,} image(s) are smaller than the crop of {spelled(crop)} and {fate}. "
+            f"A lower data.resolution would take them as they are:{list_some(list(small), 5)}"
+        )
+    train = leftovers.require_some(splits).train
+    target = _field(train[0], (*depth, *crop), config.channels, with_alpha=True)
     if scale > 1 and config.input_channels not in (None, target.shape[0]):
         raise UserError("Upscaling keeps the channels. Set data.channels for both, and data.input_channels=null.")
-    given = _field(division.train[-1], target.shape[0], (crop[0] // scale, crop[1] // scale)) if scale > 1 else None
-    cropping = Cropping(target, given, True, scale, degradation, turns)
+    given = _field(train[-1], (crop[0] // scale, crop[1] // scale), target.shape[0]) if scale > 1 else None
+    if given and given.shape[0] != target.shape[0]:
+        raise UserError(
+            f"The inputs have {given.shape[0]} channels and the targets {target.shape[0]}. Give both the same."
+        )
+    cropping = Cropping(target, given, True, scale, degradation, turns and (target.can_mirror or bool(items)))
     made = "" if scale == 1 else f", x{scale} from {'their own' if inputs else degradation} inputs"
-    data = _assemble(division, cropping, "{0:,} images", skipped, f", cropped at full size{made}")
-    if small:
-        fate = "are enlarged to fit" if scale == 1 else "are left out, as enlarged targets would teach blur"
-        data.notes = [
-            *data.notes,
-            f"{len(small):,} image(s) are smaller than the crop of {spelled(crop)} and {fate}. "
-            f"A lower data.resolution would take them as they are:{list_some(list(small), 5)}",
-        ]
-    return data
+    return _assemble(splits, cropping, "{0:,} images", leftovers, f", cropped at full size{made}")
 
 
-def crops_of_kind(config: DataConfig, field: Field) -> Patches:
+def crops_of_kind(config: DataConfig, field: Field) -> TrainingSet:
     """Of files that `field` reads, at its size."""
-    skipped: list[str] = []
+    leftovers = _Leftovers(config)
 
     def align(parts: Aligned) -> Aligned:
-        (part,) = without_faults(parts, skipped)
+        (part,) = without_faults(parts, leftovers.skipped)
         index = cast(Store, part.column).index
         fits = [all(np.greater_equal(index.shape(row)[:-1], field.shape[1:])) for row in part.rows]
-        skipped.extend(f"{part.name(place)}: it is shorter than a crop" for place, fit in enumerate(fits) if not fit)
+        leftovers.skipped += [f"{part.name(at)}: it is shorter than a crop" for at, fit in enumerate(fits) if not fit]
         return [part.take(np.flatnonzero(fits).tolist())]
 
-    division = divide([open_side(Request.of_targets(config), config, field)], config.held_out, align)
-    return _assemble(division, Cropping(field, None), "{0:,} files", skipped)
+    splits = leftovers.require_some(find_splits([open_side(Request.of_targets(config), config, field)], align))
+    return _assemble(splits, Cropping(field, None), "{0:,} files", leftovers)
+
+
+class _Leftovers:
+    """What opening the data leaves out, and what it has to say."""
+
+    def __init__(self, config: DataConfig) -> None:
+        self.config, self.skipped, self.notes = config, list[str](), list[str]()
+
+    def align(self, parts: Aligned, scale: int = 1) -> Aligned:
+        """The usable targets, each beside its input if there are any."""
+        config, targets = self.config, parts[0]
+        if not config.side_by_side and (found := find_inputs(targets)):
+            parts = [targets.take(place for place in range(len(targets)) if place not in found).anew(), *parts[1:]]
+            if config.inputs and parts[1].title == targets.title:  # One folder holds both sides.
+                parts[1] = of_scale(parts[0], parts[1].take(sorted(found)), scale).anew()
+            else:
+                self.notes.append(
+                    f"{len(found):,} low-resolution file(s) in '{targets.title}' are not taken for targets, such as "
+                    f"{targets.name(min(found))}." + " To learn from them, set data.inputs." * (len(parts) == 1)
+                )
+        return without_faults(pair_by_stem(parts[0], parts[1], scale) if config.inputs else parts, self.skipped)
+
+    def require_some(self, splits: Splits) -> Splits:
+        if not all(splits.train):
+            raise UserError(f"Nothing usable is left to train on. Repair or remove these:{list_some(self.skipped, 10)}")
+        return splits
+
+    def note_enlarged(self, parts: Aligned) -> None:
+        resized = [part for part in parts if part.column.floats is None and not part.column.depth(part.rows)]
+        sizes = [size for part in resized for place in range(len(part)) if (size := part.size(place))]
+        self.notes += note_enlarging(np.array(sizes), self.config.resolution, self.config.fit)
 
 
 def _unopened(config: DataConfig) -> Origin:
@@ -172,25 +190,27 @@ def _user_items(config: DataConfig, dataset: Any) -> UserItems | None:
 
 
 def _side(
-    config: DataConfig,
-    items: UserItems | None,
-    framing: Framing,
-    request: Request | None = None,
-    of_inputs: bool = False,
+    config: DataConfig, items: UserItems | None, framing: Framing, request: Request | None, channels: int | None
 ) -> Side:
-    if items is None:
-        return open_side(request or Request.of_targets(config), config, framing)
-    selection = Selection.of(items.data.name, UserColumn(items, framing, of_inputs))
+    """Without a `request`, the inputs of a user's pairs."""
+    if items is None and request is not None:
+        return open_side(request, config, framing, channels)
+    assert items is not None
+    selection = Selection.of(items.data.name, UserColumn(items, framing, of_inputs=request is None))
     return {"train": lambda: selection}
 
 
-def _inputs(config: DataConfig, items: UserItems | None, framing: Framing) -> Side | None:
+def _targets(config: DataConfig, items: UserItems | None, framing: Framing) -> Side:
+    return _side(config, items, framing, Request.of_targets(config).without(config.inputs), config.channels)
+
+
+def _inputs(config: DataConfig, items: UserItems | None, framing: Framing, channels: int | None) -> Side | None:
     """Those of `data.inputs`, or else of a user's pairs."""
     if config.inputs is None:
-        return _side(config, items, framing, of_inputs=True) if items and items.data.input_shape else None
-    request = Request.of_inputs(config)
+        return _side(config, items, framing, None, channels) if items and items.data.input_shape else None
+    request = Request.of_inputs(config).without(config.source)
     own = config.model_copy(update={"source": request.source, "args": request.args, "value_range": request.value_range})
-    return _side(config, _user_items(own, None), framing, request)
+    return _side(config, _user_items(own, None), framing, request, channels)
 
 
 def _resized(config: DataConfig, role: Literal["inputs", "targets"]) -> Framing:
@@ -200,48 +220,46 @@ def _resized(config: DataConfig, role: Literal["inputs", "targets"]) -> Framing:
     )
 
 
-def _resized_cropping(config: DataConfig, division: Division, paired: bool) -> Cropping:
-    targets, inputs = division.train
+def _resized_cropping(config: DataConfig, parts: Aligned, paired: bool) -> Cropping:
+    def size_of(part: Selection) -> tuple[int, ...]:
+        """Floats and volumes are never resized."""
+        if not (depth := part.column.depth(part.rows)) and part.column.floats is None:
+            return sides(config.resolution)
+        sizes = [size for place in range(len(part)) if (size := part.size(place))]
+        return *depth, *np.min(sizes, axis=0).tolist()
 
-    def field(part: Selection, channels: int | None) -> Field:
-        size = sides(config.resolution) if part.column.floats is None else part.column.floats.shape[1:]
-        return _field(part, channels, size, config.fit)
-
-    cropping = Cropping(field(targets, config.channels), field(inputs, config.input_channels), paired)
-    if paired and (targets.column.floats is None) != (inputs.column.floats is None):
-        floats = inputs.column.floats if targets.column.floats is None else targets.column.floats
-        if config.jitter != 1 or floats is None or floats.shape[1:] != sides(config.resolution):
-            raise UserError(
-                "Floats are never resized, so they would not line up with their partners. "
-                "Set data.resolution to their size and data.jitter=1, or yield images on both sides."
-            )
-    return cropping
-
-
-def _field(part: Selection, channels: int | None, size: tuple[int, ...], fit: Literal["crop", "pad"] = "crop") -> Field:
-    column = part.column
-    if column.floats is not None:
-        return Array((len(column.floats), *size), column.value_ranges)
-    return Image((channels or column.channels(part.rows), *size), column.value_ranges, fit)
+    targets, inputs = parts
+    # Only with cut-outs on both sides is G told of its input's alpha, and `cycle` needs the same channels on both.
+    are_cut_out = [getattr(_field(part, size_of(part), None), "had_alpha", False) for part in parts]
+    target = _field(targets, size_of(targets), config.channels, paired or all(are_cut_out))
+    given = _field(inputs, size_of(inputs), config.input_channels, getattr(target, "has_alpha", False))
+    is_one_resized = (targets.column.floats is None) != (inputs.column.floats is None)
+    if paired and (target.shape[1:] != given.shape[1:] or (is_one_resized and config.jitter != 1)):
+        raise UserError(
+            "Floats and volumes are never resized, so they would not line up with their partners. "
+            "Set data.resolution to their size and data.jitter=1, or give images on both sides."
+        )
+    return Cropping(target, given, paired)
 
 
-def _assemble(division: Division, cropping: Cropping, counts: str, skipped: list[str], more: str = "") -> Patches:
-    """`counts` is a template for the numbers of targets and inputs."""
-    if not all(map(len, division.train)):
-        raise UserError(f"Nothing usable is left to train on. Repair or remove these:{list_some(skipped, 10)}")
-    data = Patches(division.train, cropping)
-    data.skipped = skipped
-    data.notes = list(dict.fromkeys(note for part in division.train for note in part.column.notes))
-    shapes = " to ".join("x".join(map(str, shape)) for shape in (data.input_shape, data.item_shape) if shape)
-    clauses = [f"{counts.format(*map(len, division.train))} of {shapes}{more}"]
-    for role, part in zip(("targets", "inputs"), division.train, strict=False):
+def _field(part: Selection, size: tuple[int, ...], channels: int | None, with_alpha: bool = False) -> Field:
+    """`with_alpha` keeps that of cut-outs, unless the channels are set."""
+    field = part.column.field(part.rows, size, channels)
+    if with_alpha and not channels and isinstance(field, Image) and field.had_alpha:
+        return replace(field, shape=(field.shape[0] + 1, *size))
+    return field
+
+
+def _assemble(splits: Splits, cropping: Cropping, counts: str, leftovers: _Leftovers, more: str = "") -> TrainingSet:
+    shapes = " to ".join("x".join(map(str, field.shape)) for field in (cropping.input, cropping.target) if field)
+    clauses = [f" of {shapes}{more}"]
+    for role, part in zip(("targets", "inputs"), splits.train, strict=False):
         if getattr(part.column.preparation, "label_maps", False):
             clauses.append(f"the {role} are label maps, resized without blending (data.label_maps)")
-    if division.held_out is None:
-        clauses.append("nothing is held out")
-    else:
-        data.held_out = Patches(division.held_out, cropping, fixed=True)
-        data.held_out.summary = f"{counts.format(*map(len, division.held_out))} held out ({division.origin})"
-        clauses.append(data.held_out.summary)
-    data.summary = "; ".join(clauses)
-    return data
+    data = Patches(splits.train, cropping, counts, "; ".join(clauses))
+    data.skipped = leftovers.skipped
+    data.notes = list(dict.fromkeys([*(note for part in splits.train for note in part.column.notes), *leftovers.notes]))
+    if cropping.paired and splits.train[0].stems != splits.train[-1].stems:
+        data.statements = [f"Pairs    such as {splits.train[1].name(0)} to {splits.train[0].name(0)}"]
+    held_out = splits.held_out and Patches(splits.held_out, cropping, counts)
+    return Division(data, leftovers.config.held_out, held_out or None, splits.name).apply()

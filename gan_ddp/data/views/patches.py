@@ -3,17 +3,18 @@
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Literal
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from gan_ddp.data.fields import Field, Label
-from gan_ddp.data.images.decoding import as_image
 from gan_ddp.data.images.degradation import Draws, degrade, shrink
+from gan_ddp.data.images.levels import covering
 from gan_ddp.data.store.scanning import decoding_threads
 from gan_ddp.data.store.store import StoredFrame
 from gan_ddp.data.training_set import Indices, Samples, TrainingSet
@@ -34,24 +35,51 @@ class Cropping:
 
 
 class Patches(TrainingSet):
-    """Without seeds, and always where `fixed`, an item is the centre of its image."""
+    """Without seeds, and always in a part that is `fixed`, an item is the centre of its image.
 
-    def __init__(self, parts: Aligned, cropping: Cropping, fixed: bool = False) -> None:
-        self._parts, self._cropping = parts, cropping
+    `counts` is a template for the numbers of targets and inputs, and the `details` follow it in the summary.
+    """
+
+    def __init__(self, parts: Aligned, cropping: Cropping, counts: str, details: str = "") -> None:
+        self._cropping, self._counts, self._details = cropping, counts, details
         self._cut_fields = [field for field in (cropping.target, cropping.input) if field]
         self.fields = {**dict(zip(("target", "input"), self._cut_fields, strict=False)), "label": Label()}
-        self.uses_seeds = not fixed
+        self.uses_seeds = True
         self.uses_global_rng = any(part.column.uses_global_rng for part in parts)
         is_slow = cropping.degradation == "realistic" or any(part.column.is_slow for part in parts)
         self._threads = decoding_threads() if is_slow and not self.uses_global_rng else 1
-        digest = hashlib.sha256(repr((self.item_shape, self.input_shape, cropping.paired)).encode())
+        self._hold(parts)
+
+    def _hold(self, parts: Aligned) -> None:
+        digest = hashlib.sha256(repr((self.item_shape, self.input_shape, self._cropping.paired)).encode())
         for part in parts:
             digest.update(repr((len(part), part.column.preparation)).encode() + part.column.digest(part.rows))
-            digest.update("".join(map(repr, part.column.value_ranges.items())).encode())
-        self.fingerprint = digest.hexdigest()[:32]
+            digest.update("".join(map(repr, part.column.value_ranges.items())).encode() + b"deep" * part.column.is_deep)
+        self._parts, self.fingerprint = parts, digest.hexdigest()[:32]
 
     def __len__(self) -> int:
         return max(map(len, self._parts))
+
+    @property
+    def summary(self) -> str:
+        held_out = "nothing is held out"
+        if isinstance(self.held_out, Patches):
+            held_out = f"{self._counts.format(*map(len, self.held_out._parts))} held out ({self.origin})"
+        return f"{self._counts.format(*map(len, self._parts))}{self._details}; {held_out}"
+
+    def content_keys(self, of_files: bool = False) -> list[np.ndarray]:
+        """A pair is known by its target. A blank one, such as an empty mask, says nothing, so then by its input."""
+        keys, targets = [part.column.content_keys(part.rows, of_files) for part in self._parts], self._parts[0]
+        return [np.where(targets.column.are_blank(targets.rows), keys[-1], keys[0])] if self._cropping.paired else keys
+
+    def stems(self) -> list[Sequence[str]]:
+        return [part.stems for part in self._parts[: 1 if self._cropping.paired else 2]]
+
+    def part(self, masks: list[np.ndarray], fixed: bool = False) -> "Patches":
+        chosen = copy(self)
+        chosen._hold([part.take(np.flatnonzero(mask).tolist()) for part, mask in zip(self._parts, cycle(masks))])
+        chosen.uses_seeds, chosen.held_out, chosen.division = not fixed, None, None
+        return chosen
 
     def samples(self, indices: Indices, seeds: Sequence[int] | None = None) -> Samples:
         chosen = np.asarray(indices, np.int64).tolist()
@@ -72,9 +100,13 @@ class Patches(TrainingSet):
     def _item(self, index: int, seed: int | None) -> list[np.ndarray]:
         """The target, and then any input."""
         index, cropping = range(len(self))[index], self._cropping
-        is_random, seed = seed is not None, index if seed is None else seed
+        places, targets = [index % len(part) for part in self._parts], self._parts[0]
+        # A held-out image is degraded alike, whichever others are scored with it.
+        is_random, seed = (
+            seed is not None,
+            int(targets.column.content_keys([targets.rows[places[0]]])[0]) if seed is None else seed,
+        )
         draws = Draws(np.random.PCG64(seed))  # NumPy promises that RandomState's draws never change.
-        places = [index % len(part) for part in self._parts]
         if is_random and not cropping.paired:  # An epoch goes through the larger set, and draws from the other.
             drawn = int(len(self._parts[1]) <= len(self._parts[0]))
             places[drawn] = draws.randint(len(self._parts[drawn]))
@@ -109,8 +141,7 @@ class Patches(TrainingSet):
     def _read(self, part: Selection, place: int, seed: int) -> np.ndarray | StoredFrame:
         frame, size = part.column.read(part.rows[place], seed), self.item_shape[1:]
         if self.input_shape is None and self.is_images and any(np.less(frame.shape[:2], size)):
-            whole = as_image(frame[:, :])
-            return np.atleast_3d(np.asarray(ImageOps.cover(whole, (size[1], size[0]), Image.Resampling.BICUBIC)))
+            return covering(frame[:, :], size)
         return frame
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+from gan_ddp.data.pixels import first_colours
 from gan_ddp.models.backbones import Backbone, build_backbone, imagenet_statistics, naming_the_mend
 from gan_ddp.models.ops.convolution import compute_dtype, conv2d
 from gan_ddp.models.ops.layers import require_labels
@@ -47,7 +48,7 @@ class Discriminator(nn.Module):
         logits = [] if self.pixel_head is None else [self.pixel_head(x, labels, parts)] * len(_TAPS)
         scale = max(self.least_side / min(x.shape[2:]), 1)
         cells = [math.ceil(side * scale / _STRIDES[-1] - 1e-6) for side in x.shape[2:]]
-        x = _resized(x, [count * _STRIDES[-1] for count in cells])
+        x = _resized(first_colours(x), [count * _STRIDES[-1] for count in cells])
         backbone, mean, deviation = self.backbone.on(x.device, compute_dtype(x))
         x = ((x - mean) / deviation).to(mean.dtype, memory_format=torch.channels_last)
         maps = self.projection(backbone(x), cells)

@@ -1,9 +1,9 @@
-"""How close images are to their targets. Both are N x C x H x W in [-1, 1], and are scored as 8-bit files would be."""
+"""How close images are to their targets. Both are N x C x H x W in [-1, 1], and are scored as their files would be."""
 
 import torch
 from torch import Tensor
 
-from gan_ddp.data import to_uint8
+from gan_ddp.data.pixels import to_levels
 
 HIGHEST_PSNR = 100.0  # Keeps the mean over a set finite when one image is exact.
 _WINDOW, _SIGMA = 11, 1.5
@@ -32,9 +32,12 @@ def ssim(images: Tensor, targets: Tensor) -> Tensor:
 
 
 def _levels(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    if images.ndim != 4 or images.shape != targets.shape:
+    """An image is rounded to 8 bits if its target has no more. The slices of a volume count as channels."""
+    if images.ndim not in (4, 5) or images.shape != targets.shape:
         raise ValueError(f"Expected two N x C x H x W of one shape, not {tuple(images.shape)}, {tuple(targets.shape)}.")
-    return to_uint8(images).float(), to_uint8(targets).float()
+    first, second = (to_levels(each).clamp_(0, 255).flatten(1, -3) for each in (images, targets))
+    is_shallow = ((second - second.round()).abs() < 1e-3).flatten(1).all(1).view(-1, 1, 1, 1)
+    return torch.where(is_shallow, first.round(), first), torch.where(is_shallow, second.round(), second)
 
 
 def _local_mean(values: Tensor) -> Tensor:

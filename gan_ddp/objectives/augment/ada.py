@@ -54,9 +54,9 @@ def color(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
     hue = _sometimes(_angle(draws, 1, 1, 1), draws, p).to(images)
     saturation = _sometimes(draws.normal(1, 1, 1), draws, p).to(images).exp2()
 
-    luma = images.mean(1, keepdim=True)
+    luma = images.mean(1, keepdim=True) if images.shape[1] == 3 else images  # Other channels have no hue.
     grey = (luma + brightness) * (contrast * luma_sign)
-    if images.shape[1] == 1:
+    if images.shape[1] != 3:
         return grey
     chroma = images - luma
     quarter_turned = (images.roll(1, 1) - images.roll(-1, 1)) / math.sqrt(3)  # Cross product with the grey axis.

@@ -130,10 +130,9 @@ class AdaptiveAugmentation(Augmentation):
 @contextmanager
 def _full_precision(images: Tensor) -> Iterator[Tensor]:
     """Check the images and widen them: half precision cannot address a pixel's position."""
-    if images.ndim != 4 or images.shape[1] not in (1, 3):
+    if images.ndim != 4:
         raise UserError(
-            f"Augmentation needs images of 1 or 3 channels, but a sample has shape {tuple(images.shape[1:])}. "
-            "Set augment.name=none."
+            f"Augmentation needs 2-D images, but a sample has shape {tuple(images.shape[1:])}. Set augment.name=none."
         )
     device = images.device.type
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():

@@ -83,7 +83,7 @@ def as_checkpoint(state: Any, path: Path) -> dict[str, Any]:
             "Upgrade gan_ddp."
         )
     try:
-        return migrate_checkpoint(state)
+        return migrate_checkpoint(state, path)
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} does not describe a model. Give a checkpoint that gan_ddp wrote.") from error
 

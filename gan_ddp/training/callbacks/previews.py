@@ -45,8 +45,8 @@ class Previewer:
         self._draw(generator, most=self._batch_size)
 
     def _show_reals(self, journal: Journal) -> None:
-        items, _ = self._probe.data.fetch(spread_indices(len(self._probe.data), _GRID_SIDE**2).tolist())
-        if (pictures := self._pictures(self._probe.data.target.to_net(items, torch.float32))) is not None:
+        items = self._probe.data.targets(spread_indices(len(self._probe.data), _GRID_SIDE**2).tolist())
+        if (pictures := self._pictures(items)) is not None:
             journal.add_reals(make_grid(pictures))
 
     def _pictures(self, panel: Tensor) -> Tensor | None:

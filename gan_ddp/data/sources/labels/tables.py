@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import chardet
 
 from gan_ddp.data.images.decoding import IMAGE_SUFFIXES
-from gan_ddp.data.sources.labels.values import INVISIBLE, Label, NotAClass, class_of, merged_spellings
+from gan_ddp.data.sources.labels.values import INVISIBLE, Label, NotAClass, are_measurements, class_of, merged_spellings
 from gan_ddp.data.sources.parquet_files import open_parquet, read_columns
 from gan_ddp.data.sources.splits import SPLIT_COLUMNS, splits_in_column
 from gan_ddp.errors import UserError, first_line, suggest
@@ -95,6 +95,9 @@ def _table(name: str, records: list[_Record], label_column: str | None) -> Table
         except NotAClass:
             note = f"The label in {row.place} is a list or a fraction, not a class, so labels are not used."
             return Table(rows, False, [note])
+    if label_column is None and are_measurements([row.label for row in labelled]):
+        note = f"The labels in '{name}' are fractions, so they are not used. data.args.label_column makes them classes."
+        return Table(rows, False, [note])
     return Table(labelled, True, merged_spellings(cells, [row.label for row in labelled]))
 
 

@@ -14,6 +14,8 @@ _OTHER_WIDTH = re.compile("[\uff01-\uffee]+")  # As East Asian keyboards type th
 _BLANKS = ("", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#value!")
 # "1.000" stays a name: it is one in some countries, and a thousand in others.
 _NUMBER = re.compile(r"(?!.*[.,]000$)[+-]?[0-9]{1,18}([.,][0-9]+)?([eE][+-][0-9]{1,2})?")
+_FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+([eE][+-]?[0-9]+)?")
+_MOST_GRADES = 16
 _PADDED = re.compile(r"[+-]?0[0-9]")
 
 
@@ -37,6 +39,14 @@ def class_of(value: Any) -> Label:
     if is_number and (number := Decimal(text.replace(",", "."))) == number.to_integral_value():
         return int(number)
     return text
+
+
+def are_measurements(labels: Sequence[Label]) -> bool:
+    """Numbers with fractions. A few that recur, such as the grades 1.5 and 2.5, are classes."""
+    known = [label for label in labels if label is not None]
+    words = [label for label in set(known) if isinstance(label, str) and not _PADDED.match(label)]
+    are_many = len(set(known)) > min(_MOST_GRADES, len(known) - 1)
+    return are_many and 2 * sum(bool(_FRACTION.fullmatch(word)) for word in words) > len(words)
 
 
 def _as_it_looks(text: str) -> str:
