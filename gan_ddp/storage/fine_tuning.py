@@ -12,7 +12,7 @@ from gan_ddp.errors import UserError
 from gan_ddp.models.soundness import require_finite
 from gan_ddp.objectives.augment.augmentation import AdaptiveAugmentation
 from gan_ddp.storage.description import Description
-from gan_ddp.storage.loading import read_model
+from gan_ddp.storage.loading import read_start
 
 _NAMES_SHOWN = 8
 
@@ -36,7 +36,7 @@ def initialise_from(
 
     If `augment` is ADA, it goes on from the probability that the model's own had reached.
     """
-    stored = read_model(model)
+    stored = read_start(model)
     if isinstance(augment, AdaptiveAugmentation) and augment.final_probability is None:
         augment.p.fill_(stored.augment_probability or augment.probability)
     old_names = stored.description.class_names
@@ -55,8 +55,8 @@ def initialise_from(
         require_finite(net, f"the {role} in {model}")
         return missed
 
-    missed = {"generator": carry_over("generator", generator, stored.generator)}
-    if all(name in missed["generator"] for name, weight in generator.named_parameters() if weight.ndim > 1):
+    missed = {"generator": carry_over("generator", generator, stored.generator)} if stored.generator else {}
+    if missed and all(name in missed["generator"] for name, weight in generator.named_parameters() if weight.ndim > 1):
         description = stored.description
         raise UserError(
             f"No layer of {model} fits this generator. It was trained with model.name={description.name}, "
@@ -78,7 +78,7 @@ def initialise_from(
     elif stored.discriminator is None:
         console.warn(
             f"{model} holds no discriminator, so that starts from random weights. "
-            "train.d_warmup_steps lets it catch up first."
+            "train.d_warmup_steps says for how long it learns alone."
         )
     if old_names and (new_classes := [name for name in class_names if name not in old_names]):
         console.warn(f"Not loaded: the class weights of {_some(new_classes)}, which {model} does not have.")
