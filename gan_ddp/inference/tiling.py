@@ -81,7 +81,8 @@ class TiledNet:
     def _outputs(self, image: Image.Image, boxes: list[Box]) -> Tensor:
         pixels = torch.from_numpy(np.stack([np.atleast_3d(np.asarray(image.crop(box))) for box in boxes]))
         inputs = to_float(pixels.to(self.device), self.dtype).permute(0, 3, 1, 2)
-        return crop_like(self.run(pad_to_multiple(inputs, self.stride)), inputs, self.scale)
+        padded = inputs if getattr(self.net, "pads_itself", False) else pad_to_multiple(inputs, self.stride)
+        return crop_like(self.run(padded), inputs, self.scale)
 
     @contextmanager
     def _shared_statistics(self, image: Image.Image) -> Iterator[None]:
