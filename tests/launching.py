@@ -47,12 +47,14 @@ TOY = [
 PAIRS = ["data.inputs=builtin:fashion"]
 AUTOENCODER = ["task={backbone: null, perceptual: 0}", "train.pretrain_steps=1"]
 AUTOENCODER += ["model.args={width: 4, multipliers: [1, 1], blocks: 1, latent_channels: 2}"]
+UPSCALER = ["task={scale: 2, backbone: null, perceptual: 0}", "model.args={width: 4, blocks: 1}"]
+UPSCALER += ["train.pretrain_steps=1"]
 STYLEGAN3 = ["model.args={width: 4, layers: 3}", "loss.regularizers.r1.every=3", "augment.probability=0.5"]
 
 
 def distinct_recipes():
     """Less those that are another with other numbers."""
-    return [recipe for recipe in list_recipes() if recipe not in ("plain", "stylegan3_t")]
+    return [recipe for recipe in list_recipes() if recipe not in ("plain", "stylegan3_t", "real_esrgan")]
 
 
 def narrowed(recipe):
@@ -66,11 +68,7 @@ def narrowed(recipe):
         "few_photos": ["model.args={width: 2, latent_dim: 8, backbone_side: 64}"],
         "pix2pix": [*PAIRS, "data.input_channels=3", "task.backbone=null", "model.args={width: 2, norm: batch}"],
         "cyclegan": [*PAIRS, "task.pool=6", "model.args={width: 2, blocks: 1}"],
-        "esrgan": [
-            "task={scale: 2, backbone: null, perceptual: 0}",
-            "model.args={width: 4, blocks: 1}",
-            "train.pretrain_steps=1",
-        ],
+        **dict.fromkeys(("esrgan", "real_esrgan", "compact"), UPSCALER),
         "autoencoder_kl": AUTOENCODER,
         "vqgan": [*AUTOENCODER, "model.args={codes: 8, unit_codes: true}"],
         **{name: ["train.d_steps=2"] for name in ("biggan", "sngan", "wgan_gp")},

@@ -275,7 +275,7 @@ def test_a_published_esrgan_file_is_a_model_and_fine_tunes(tmp_path):
         ("cyclegan", "data.input_channels=3", "task.identity=0"),
         ("esrgan", "model.args.scale=4", "make it 2"),
         ("esrgan", "task.perceptual=1", "needs a task.backbone"),
-        ("esrgan", "task.scale=3 data.resolution=18", "2 or 4"),
+        ("esrgan", "task.scale=5 data.resolution=20", "1, 2, 3, 4 or 8"),
         ("vqgan", "loss.regularizers.path_length.weight=1", "given latents"),
     ],
 )
