@@ -1,8 +1,5 @@
 # ESRGAN (Wang et al., arXiv:1809.00219): a million steps of G alone on L1, then 400,000 against D.
-# Departure: the first stage's rate is flat. For Real-ESRGAN (arXiv:2107.10833), add
-#   'task={degradation: realistic, turns: false, l1: 1, adversarial: 0.1}' model.args.discriminator=unet
-#   'task.layers={conv1_2: 0.1, conv2_2: 0.1, conv3_4: 1, conv4_4: 1, conv5_4: 1}'
-#   loss.name=non_saturating schedule.name=constant data.resolution=256 train.batch_size=48
+# Departure: the first stage's rate is flat.
 task: {name: upscale, scale: 4, l1: 0.01, perceptual: 1, adversarial: 0.005, backbone: vgg19}
 data: {resolution: 128, flip: true}
 model:

@@ -1,4 +1,4 @@
-"""Write the generator as one file: .safetensors, .onnx or .pt2."""
+"""Write the generator as one file: .safetensors, .pth, .onnx or .pt2."""
 
 import argparse
 
@@ -9,7 +9,7 @@ from gan_ddp.cli.arguments import add_model, path, using_model
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, device=False)
     parser.add_argument("--out", type=path, required=True, metavar="FILE", help="its suffix chooses the format")
-    parser.add_argument("--half", action="store_true", help="store a .safetensors file's weights as float16")
+    parser.add_argument("--half", action="store_true", help="store the weights of a .safetensors or .pth as float16")
     parser.add_argument("--reverse", action="store_true", help="for the task cycle: the way from targets to inputs")
 
 

@@ -24,4 +24,5 @@ def run(args: argparse.Namespace) -> None:
             sizes = [f"{sum(weight.numel() for weight in net.parameters()):,}" for net in get_model(name)]
         table.add_row(name, task_of(name), *sizes, (inspect.getdoc(MODELS.find(name)) or "").partition("\n")[0])
     Console().print(table)
-    print(f"\nRecipes for --config: {', '.join(list_recipes())}")
+    print("\nWith the spandrel extra, also its upscalers, as in model.generator.name=spandrel:SPAN.")
+    print(f"Recipes for --config: {', '.join(list_recipes())}")

@@ -55,6 +55,7 @@ class Inherited:
     recipe: str | None = None  # For a user who named none.
     settings: list[dict[str, Any]] = field(default_factory=list)
     is_whole: bool = False  # It is a run's own configuration, and takes the recipe's place.
+    has_generator: bool = True  # Otherwise G starts afresh, and that is no fine-tuning.
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,8 @@ class Request:
             if self.has_own_nets or names != {recipe["model"]["name"]}:
                 recipe = read_recipe(RECIPE_FOR_OTHER_NETS)
         values: dict[str, Any] = {"run": {"recorded_recipe": name}}
-        for part in [*parts_that_apply(recipe, draft), *inherited.settings, *parts_that_apply(self.file or {}, draft)]:
+        below, above = (parts_that_apply(each, draft, inherited.has_generator) for each in (recipe, self.file or {}))
+        for part in [*below, *inherited.settings, *above]:
             _lay_over(values, [part])
         _lay_over(values, self.overrides)
         if isinstance(values["run"], dict) and values["run"].get("dir") is None:

@@ -23,7 +23,7 @@ def read_recipe(name: str) -> dict[str, Any]:
     return read_file(RECIPES / f"{name}.yaml")
 
 
-def parts_that_apply(file: dict[str, Any], config: Config | None) -> list[dict[str, Any]]:
+def parts_that_apply(file: dict[str, Any], config: Config | None, has_generator: bool = True) -> list[dict[str, Any]]:
     """A file's sections, and then its `from_size` and `fine_tuning`, as far as they hold for `config`."""
     common = dict(file)
     by_size, fine_tuning = (_section(common.pop(key, None), key) for key in ("from_size", "fine_tuning"))
@@ -33,7 +33,7 @@ def parts_that_apply(file: dict[str, Any], config: Config | None) -> list[dict[s
         return [common]
     size = 2 ** round(math.log2(math.prod(sides(config.data.resolution))) / 2)
     sized = [_section(by_size[side], f"from_size.{side}") for side in sorted(by_size, key=int) if int(side) <= size]
-    is_tuning = fine_tuning and config.run.init_from is not None
+    is_tuning = fine_tuning and config.run.init_from is not None and has_generator
     return [common, *sized, *(parts_that_apply(fine_tuning, config) if is_tuning else [])]
 
 

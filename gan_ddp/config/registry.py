@@ -13,12 +13,14 @@ from gan_ddp.config.schema import ROLES, Config, validate_as_typed
 from gan_ddp.errors import UserError, suggest
 
 T = TypeVar("T")
+SPANDREL = "spandrel:"  # Before the name of one of that package's architectures. It imports nothing else.
 
 
 def is_import_path(name: str) -> bool:
     """Whether a name has the form `package.module:attribute`."""
     module, colon, attribute = name.partition(":")
-    return bool(colon) and all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")])
+    parts = [*module.split("."), *attribute.split(".")]
+    return bool(colon) and all(part.isidentifier() for part in parts) and not name.startswith(SPANDREL)
 
 
 def import_paths(config: Config) -> set[str]:
@@ -94,11 +96,19 @@ def _validate(value: Any, hint: Any, key: str) -> Any:
 
 
 class Registry(Generic[T]):
-    """The built-in components of one kind. Any other is reached by its import path."""
+    """The built-in components of one kind. Any other is reached by its import path.
 
-    def __init__(self, kind: str, entries: Mapping[str, Callable[..., T]]) -> None:
+    `families` have a function for each prefix, which finds a component by the rest of its name.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        entries: Mapping[str, Callable[..., T]],
+        families: Mapping[str, Callable[[str], Callable[..., T]]] | None = None,
+    ) -> None:
         self.kind = kind
-        self._entries = dict(entries)
+        self._entries, self._families = dict(entries), families or {}
 
     def names(self) -> list[str]:
         return list(self._entries)
@@ -106,6 +116,9 @@ class Registry(Generic[T]):
     def find(self, name: str) -> Callable[..., T]:
         if name in self._entries:
             return self._entries[name]
+        for prefix, find in self._families.items():
+            if name.startswith(prefix):
+                return find(name.removeprefix(prefix))
         if not is_import_path(name):
             raise UserError(f"Unknown {self.kind} '{name}'. {suggest(name, self._entries)}")
         found = import_object(name)

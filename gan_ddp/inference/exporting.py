@@ -1,11 +1,12 @@
-"""A generator as one file: safetensors for gan_ddp, and ONNX or `torch.export` for programs without its code."""
+"""A generator as one file: its weights, for gan_ddp and spandrel, or a graph, for programs that have neither."""
 
 import inspect
 import io
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,16 +18,23 @@ from gan_ddp.contracts import samples_of
 from gan_ddp.errors import UserError, first_line, require_extra
 from gan_ddp.inference.free_sizes import export_with_free_sizes
 from gan_ddp.inference.output import output_file
+from gan_ddp.inference.publishing import weights_of
 from gan_ddp.storage.description import Description
-from gan_ddp.storage.export_file import DESCRIPTION_KEY, encode_export
+from gan_ddp.storage.export_file import DESCRIPTION_KEY, encode_export, encode_pth
 from gan_ddp.storage.loading import Model
+
+
+class _Format(NamedTuple):
+    write: Callable[..., None]  # Takes the model and the file, and `half` unless it is a graph.
+    is_graph: bool = False
 
 
 def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -> None:
     """The suffix of `out` chooses the format."""
     suffix, model = out.suffix.lower(), replace(model, description=_without_paths(model.description))
+    is_graph = suffix in _FORMATS and _FORMATS[suffix].is_graph
     if reverse:
-        if suffix == ".safetensors" or "reverse" not in inspect.signature(model.generator.forward).parameters:
+        if not is_graph or "reverse" not in inspect.signature(model.generator.forward).parameters:
             raise UserError(
                 "--reverse is for a model of the task cycle, as .onnx or .pt2. A .safetensors holds both ways."
             )
@@ -34,15 +42,26 @@ def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -
         turned = {"input_shape": input_shape, "item_shape": item_shape, "task": {"name": "cycle"}}
         description = model.description.model_copy(update=turned)
         model = Model(_Reversed(model.generator), description, model.device)
-    with output_file(out, (".safetensors", ".onnx", ".pt2")) as file:
-        if suffix == ".safetensors":
-            file.write(encode_export(model.description, model.generator.state_dict(), half))
-        elif half:
-            raise UserError(f"--half is for .safetensors. Leave it out to write {suffix}.")
-        elif suffix == ".onnx":
-            _write_onnx(model, file)
-        else:
-            _write_program(model, file)
+    if half and is_graph:
+        raise UserError(f"--half is for .safetensors and .pth. Leave it out to write {suffix}.")
+    with output_file(out, _FORMATS) as file:
+        _FORMATS[suffix].write(model, file, **{} if is_graph else {"half": half})
+
+
+def _write_safetensors(model: Model, file: BinaryIO, half: bool) -> None:
+    weights = weights_of(model)
+    if weights.problem and model.description.task["name"] == "upscale":
+        console.warn(f"Only gan_ddp will read this file, and not chaiNNer or ComfyUI: {weights.problem}.")
+    file.write(encode_export(model.description, weights.state, half, private=weights.misleads))
+
+
+def _write_pth(model: Model, file: BinaryIO, half: bool) -> None:
+    if (weights := weights_of(model)).problem:
+        raise UserError(
+            f"A .pth is for chaiNNer and ComfyUI, and they could not use this model: {weights.problem}. "
+            "Export .onnx or .safetensors, or train an upscaler with --config compact."
+        )
+    file.write(encode_pth(weights.state, half))
 
 
 def _without_paths(description: Description) -> Description:
@@ -128,6 +147,9 @@ def _trace(model: Model) -> tuple[ExportedProgram, list[str]]:
     batch, free = torch.export.Dim("batch"), torch.export.Dim.AUTO
     sizes = tuple({0: batch, **dict.fromkeys(range(2, each.ndim), free)} for each in example.values())
     try:
+        if not getattr(net, "is_convolutional", True):  # A graph would keep the branches that one size takes.
+            console.warn(f"This net's graph takes one image of {'x'.join(map(str, model.input_shape[1:]))} only.")
+            return torch.export.export(net, (example["inputs"][:1],)), [*example]
         if net is model.generator and not model.from_noise:
             return export_with_free_sizes(net, model.input_shape[0], getattr(net, "stride")), [*example]  # noqa: B009
         shapes = (sizes,) if model.own_task is not None else sizes
@@ -174,3 +196,11 @@ def _write_onnx(model: Model, file: BinaryIO) -> None:
 def _cannot_export(what: str, error: BaseException) -> UserError:
     reason = first_line(error)
     return UserError(f"{what} this generator ({reason}). Change that part of its forward, or export .safetensors.")
+
+
+_FORMATS = {
+    ".safetensors": _Format(_write_safetensors),
+    ".pth": _Format(_write_pth),
+    ".onnx": _Format(_write_onnx, is_graph=True),
+    ".pt2": _Format(_write_program, is_graph=True),
+}

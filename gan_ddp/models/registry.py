@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from gan_ddp.config.registry import Registry, is_import_path
+from gan_ddp.config.registry import SPANDREL, Registry, is_import_path
 from gan_ddp.config.schema import ROLES, NetConfig, Resolution, simplest
 from gan_ddp.errors import UserError
 from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.generation import biggan, dcgan, few_photos, infogan, r3gan, sngan, stylegan2, stylegan3, wgan_gp
-from gan_ddp.models.translation import autoencoder, cyclegan, esrgan, pix2pix
+from gan_ddp.models.translation import autoencoder, compact, cyclegan, esrgan, pix2pix, spandrel_nets
 
 MODELS: Registry[Blueprint | tuple[nn.Module, nn.Module] | nn.Module] = Registry(
     "model",
@@ -29,15 +29,18 @@ MODELS: Registry[Blueprint | tuple[nn.Module, nn.Module] | nn.Module] = Registry
         "pix2pix": pix2pix.build,
         "cyclegan": cyclegan.build,
         "esrgan": esrgan.build,
+        "compact": compact.build,
         "autoencoder_kl": autoencoder.build_kl,
         "vqgan": autoencoder.build_vq,
     },
+    {SPANDREL: spandrel_nets.find},
 )
 # The others are for `generate`.
 _TASKS = {
     "pix2pix": "translate",
     "cyclegan": "cycle",
     "esrgan": "upscale",
+    "compact": "upscale",
     "autoencoder_kl": "autoencode",
     "vqgan": "autoencode",
 }
@@ -50,7 +53,7 @@ def list_models(task: str | None = "generate") -> list[str]:
 
 
 def task_of(name: str) -> str:
-    return _TASKS.get(name, "generate")
+    return "upscale" if name.startswith(SPANDREL) else _TASKS.get(name, "generate")
 
 
 def check_model(config: NetConfig, key: str, from_noise: bool, is_generator: bool) -> None:
@@ -58,7 +61,7 @@ def check_model(config: NetConfig, key: str, from_noise: bool, is_generator: boo
     implied = [] if from_noise else [name for name in IMPLIED if name not in config.args]
     args = {name: value for name, value in config.args.items() if value is not None or name not in IMPLIED}
     MODELS.check(config.name, args, f"{key}.args", ("resolution", "channels", "num_classes", *implied))
-    if is_generator and not is_import_path(config.name) and from_noise == (config.name in _TASKS):
+    if is_generator and not is_import_path(config.name) and from_noise != (task_of(config.name) == "generate"):
         raise UserError(
             f"The model {config.name} is for task.name={task_of(config.name)}. Set that, or another {key}.name."
         )

@@ -1,5 +1,6 @@
-"""The exported `.safetensors`: a generator's state dict, with its description in the file's metadata."""
+"""A generator's state dict as a file: `.safetensors`, with its description in the metadata, or a bare `.pth`."""
 
+import io
 import json
 
 import safetensors.torch
@@ -8,24 +9,39 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from gan_ddp.config.migrations import migrate_description
+from gan_ddp.config.registry import SPANDREL
 from gan_ddp.errors import UserError
+from gan_ddp.models.translation.spandrel_nets import from_published
 from gan_ddp.storage.description import Description, StoredModel
 from gan_ddp.storage.importers.model_file import ModelFile
 
-FORMAT_VERSION = 2  # Version 1 takes `${...}` in the description as text. A file without any is written as that.
+# A file has the lowest version that holds it. Version 1 takes `${...}` in the description as text, and 2 has no prefix.
+FORMAT_VERSION = 3
+_PRIVATE = "gan_ddp."  # Before each key, where other programs would take the weights for another net.
 DESCRIPTION_KEY, _VERSION_KEY = "gan_ddp.description", "gan_ddp.format_version"
 
 
-def encode_export(description: Description, state: dict[str, Tensor], half: bool = False) -> bytes:
-    # safetensors refuses tied and channels-last tensors, hence the copies.
-    tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
-    if half:
-        tensors = {name: tensor.half() if _worth_halving(tensor) else tensor for name, tensor in tensors.items()}
+def encode_export(
+    description: Description, state: dict[str, Tensor], half: bool = False, private: bool = False
+) -> bytes:
+    tensors = {_PRIVATE * private + name: tensor for name, tensor in _stored(state, half).items()}
     text = description.model_dump_json()
-    metadata = {_VERSION_KEY: str(FORMAT_VERSION if "${" in text else 1), DESCRIPTION_KEY: text}
+    metadata = {_VERSION_KEY: str(3 if private else 2 if "${" in text else 1), DESCRIPTION_KEY: text}
     # safetensors writes the two entries in either order, and one model should give one file.
     entries = [f'"{key}":{json.dumps(text, ensure_ascii=False)}'.encode() for key, text in metadata.items()]
     return safetensors.torch.save(tensors, metadata).replace(b",".join(entries[::-1]), b",".join(entries), 1)
+
+
+def encode_pth(state: dict[str, Tensor], half: bool = False) -> bytes:
+    """In BasicSR's wrapper, which every reader of upscalers knows."""
+    torch.save({"params": _stored(state, half)}, content := io.BytesIO())
+    return content.getvalue()
+
+
+def _stored(state: dict[str, Tensor], half: bool) -> dict[str, Tensor]:
+    # safetensors refuses tied and channels-last tensors, hence the copies.
+    tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+    return {name: tensor.half() if half and _worth_halving(tensor) else tensor for name, tensor in tensors.items()}
 
 
 def _worth_halving(tensor: Tensor) -> bool:
@@ -46,4 +62,6 @@ def read_export(file: ModelFile) -> StoredModel | None:
         description = Description.model_validate_json(metadata.get(DESCRIPTION_KEY, ""))
     except ValidationError as error:
         raise UserError(f"The model's description in {path} is damaged. Export it again.") from error
-    return StoredModel(Description(**migrate_description(dict(description), int(version))), file.contents)
+    state = {name.removeprefix(_PRIVATE): tensor for name, tensor in file.contents.items()}
+    state = from_published(state) if description.name.startswith(SPANDREL) else state
+    return StoredModel(Description(**migrate_description(dict(description), int(version))), state)

@@ -22,9 +22,9 @@ from gan_ddp.evaluation.calibration import calibrate_on
 from gan_ddp.models.soundness import require_finite
 from gan_ddp.storage.description import Description, StoredModel
 from gan_ddp.storage.export_file import read_export
-from gan_ddp.storage.importers.esrgan import read_esrgan
 from gan_ddp.storage.importers.generators import read_foreign
 from gan_ddp.storage.importers.model_file import ModelFile
+from gan_ddp.storage.importers.upscalers import read_upscaler, spandrel_hint, with_discriminator
 from gan_ddp.storage.runs.checkpoint_file import FURTHER_NET, as_checkpoint, is_checkpoint, read_newest
 from gan_ddp.tasks.batch import Batch
 from gan_ddp.tasks.task import Task
@@ -157,11 +157,32 @@ def names_a_model(name: str) -> bool:
     path = Path(name).expanduser()
     if path.is_dir():
         return (path / "checkpoints").is_dir() or (path / "metrics.jsonl").exists()
-    return name in list_pretrained() or path.suffix in (".pt", ".pth", ".pkl", ".safetensors", ".onnx", ".pt2")
+    return name in list_pretrained() or path.suffix in (".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".onnx", ".pt2")
 
 
 def read_model(model: str | os.PathLike[str]) -> StoredModel:
-    """A MODEL's tensors and description. Nothing is built or imported."""
+    """A MODEL's tensors and description. No code that the file names is imported."""
+    if not (stored := _read(model)).generator and stored.discriminator:
+        raise UserError(
+            f"{model} is a discriminator's file, and makes no images. Give the generator's. To fine-tune from both, "
+            f"set run.init_from=GENERATOR,{model}."
+        )
+    return stored
+
+
+def read_start(init_from: str) -> StoredModel:
+    """What `run.init_from` names: a MODEL, a discriminator's file, or the two with a comma between them."""
+    if "," not in init_from or os.path.exists(Path(init_from).expanduser()):  # noqa: PTH110 (it never raises)
+        return _read(init_from)
+    parts = sorted(
+        (_read(each.strip()) for each in init_from.strip("[]").split(",")), key=lambda part: not part.generator
+    )
+    if [bool(part.generator) for part in parts] != [True, False]:
+        raise UserError(f"run.init_from is '{init_from}'. Give one generator's file, and at most one discriminator's.")
+    return with_discriminator(*parts)
+
+
+def _read(model: str | os.PathLike[str]) -> StoredModel:
     path = Path(model).expanduser()
     if path.is_dir() and (found := _read_run(path)):
         return found
@@ -179,8 +200,14 @@ def read_model(model: str | os.PathLike[str]) -> StoredModel:
     file = ModelFile.read(path)
     if (stored := next(filter(None, (read(file) for read in _READERS)), None)) is None:
         if file.metadata is not None:
-            raise UserError(f"{path} does not describe a model. Give a file that `gan-ddp export` wrote.")
-        raise UserError(f"{path} is not a gan_ddp checkpoint: it has no format_version. Nor is it another trainer's.")
+            raise UserError(
+                f"{path} does not describe a model. Give a published upscaler, "
+                f"or a file that `gan-ddp export` wrote.{spandrel_hint()}"
+            )
+        raise UserError(
+            f"{path} is not a gan_ddp checkpoint: it has no format_version. "
+            f"Nor is it another trainer's.{spandrel_hint()}"
+        )
     stored.description.require_room_in(path)
     return stored
 
@@ -212,4 +239,5 @@ def _read_checkpoint(file: ModelFile) -> StoredModel | None:
     return _of_checkpoint(file.path, as_checkpoint(file.contents, file.path)) if is_checkpoint(file.contents) else None
 
 
-_READERS = (read_export, _read_checkpoint, read_foreign, read_esrgan)  # Each gives None for a file that is not its own.
+# Each gives None for a file that is not its own.
+_READERS = (read_export, _read_checkpoint, read_foreign, read_upscaler)

@@ -37,6 +37,10 @@ class Precision:
         """The type of weights and inputs."""
         return torch.float64 if self.name == "fp64" else torch.float32
 
+    @property
+    def half_type(self) -> torch.dtype | None:
+        return _AUTOCAST_TYPES.get(self.name)
+
     def on_host(self) -> "Precision":
         return Precision("fp64" if self.name == "fp64" else "fp32", torch.device("cpu"))
 
@@ -48,7 +52,8 @@ class Precision:
 
     def place(self, net: nn.Module, channels_last: bool | None = None) -> nn.Module:
         net.to(self.device, self.dtype)
-        layout = torch.channels_last if channels_last else torch.contiguous_format
+        is_last = channels_last and getattr(net, "takes_channels_last", True)
+        layout = torch.channels_last if is_last else torch.contiguous_format
         for parameter in net.parameters():
             if parameter.ndim == 4 and channels_last is not None:
                 parameter.data = torch.empty_like(parameter, memory_format=layout).copy_(parameter.data)

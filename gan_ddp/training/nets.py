@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
+from gan_ddp import console
 from gan_ddp.config.schema import ROLES
 from gan_ddp.data import TrainingSet
 from gan_ddp.data.pixels import contiguous_inputs
@@ -28,6 +29,8 @@ def build_nets(setup: Setup, data: TrainingSet) -> dict[str, nn.Module]:
     nets = {name: nets[name].train(name in setup.optimizers) for name in dict.fromkeys([*ROLES, *nets])}
     _size_lazy_layers(nets, setup, data)
     check_combination(config.loss, nets["discriminator"], setup.is_from_zoo("discriminator"))
+    if setup.precision.half_type in getattr(nets["generator"], "unsafe_types", ()):
+        console.say(f"This generator does not support {setup.precision.name}, so it alone runs in fp32.")
 
     freeze_first_layers(nets["discriminator"], config.run.freeze_d_layers)
     freeze_by_prefix({name: nets[name] for name in setup.optimizers}, config.run.freeze)

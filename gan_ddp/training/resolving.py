@@ -1,5 +1,6 @@
 """What a launch's configuration takes from the run that it resumes, or from the model that it starts from."""
 
+import math
 import os
 from collections.abc import Collection
 from dataclasses import replace
@@ -8,14 +9,16 @@ from typing import Any
 from gan_ddp import console
 from gan_ddp.config.loading import Inherited, Request
 from gan_ddp.config.recipes import DEFAULT_RECIPE, list_recipes, read_recipe
-from gan_ddp.config.registry import import_paths, is_import_path
-from gan_ddp.config.schema import ROLES, Config, ModelConfig
+from gan_ddp.config.registry import SPANDREL, import_paths, is_import_path
+from gan_ddp.config.schema import ROLES, Config, ModelConfig, sides
 from gan_ddp.config.stored import flatten, to_plain
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, listing
 from gan_ddp.models.registry import IMPLIED
-from gan_ddp.storage.description import Description, require_trust
-from gan_ddp.storage.loading import read_model
+from gan_ddp.models.translation.image_sizes import round_up
+from gan_ddp.storage.description import Description, StoredModel, require_trust
+from gan_ddp.storage.importers.esrgan import VGG_SIDE
+from gan_ddp.storage.loading import read_start
 from gan_ddp.storage.runs.checkpoint_file import read_header
 from gan_ddp.storage.runs.folder import folder_of
 from gan_ddp.storage.runs.resuming import without_launch_keys
@@ -24,6 +27,7 @@ from gan_ddp.tasks import TASKS
 
 _SHAPE = ("resolution", "channels", "input_channels", "conditional")
 _SHAPING = ("name", "scale", "latent_dim")  # A built-in task's other arguments are the recipe's to choose.
+_LONGEST_WARM_UP, _WARM_UP_SHARE = 1000, 0.1
 
 
 def resolve(config: Config, world: Group, own_nets: Collection[str] = ()) -> Config:
@@ -60,6 +64,7 @@ def _resumed(stored: dict[str, Any], config: Config, request: Request) -> Config
             "model": stored["model"],
             "task": task,
             "data": shape,
+            "train": {"d_warmup_steps": stored["train"].get("d_warmup_steps", 0)},
         }
         recipe = resumed.run.recorded_recipe
         config = request.resolve(Inherited(recipe if recipe in list_recipes() else None, [followed]))
@@ -97,19 +102,44 @@ def _say_what_is_kept(asked: dict[str, Any], resumed: dict[str, Any]) -> None:
 
 
 def _of_model(config: Config, request: Request, own_generator: bool) -> Inherited:
-    if config.run.init_from is None or own_generator:
+    if config.run.init_from is None:
         return Inherited()
     try:
-        model = read_model(config.run.init_from).description
+        stored = read_start(config.run.init_from)
     except UserError:
         if joins_a_run(config.strategy):  # It gets its weights from the server.
             return Inherited()
         raise
-    inherited = Inherited() if model.supplied else _follow(_as_config(model), _recipe_for(model), config, request)
+    model, inherited = stored.description, Inherited(has_generator=bool(stored.generator))
+    if not stored.generator:
+        recipe = None if request.recipe or request.file is not None or own_generator else "real_esrgan"
+        inherited = replace(inherited, recipe=recipe, settings=[{"model": {"discriminator": model.discriminator}}])
+    elif not (model.supplied or own_generator):
+        inherited = _follow(model, config, request)
     if inherited.settings:
         recipe = f", and the recipe {inherited.recipe}" if inherited.recipe else ""
         console.say(f"The nets and their size follow from {config.run.init_from}{recipe}, unless you have set them.")
-    return inherited
+    return replace(inherited, settings=[*inherited.settings, _fitted_to(stored, request.resolve(inherited))])
+
+
+def _fitted_to(stored: StoredModel, config: Config) -> dict[str, Any]:
+    """Defaults that depend on the rest of the configuration."""
+    settings: dict[str, Any] = {}
+    is_adversarial = config.task.arguments.get("adversarial") != 0 and config.loss.terms.get("adversarial") != 0
+    if stored.discriminator is None and is_adversarial:  # A random D's gradients would spoil what G has learnt.
+        steps = max(config.train.steps - config.train.pretrain_steps, 0)
+        settings["train"] = {"d_warmup_steps": min(math.ceil(_WARM_UP_SHARE * steps), steps // 2, _LONGEST_WARM_UP)}
+    if _is_published_upscaler(model := stored.description) and config.task.name == "upscale":
+        is_vgg = (model.discriminator or {}).get("args", {}).get("discriminator") == "vgg"
+        multiple = 24 if config.task.arguments.get("scale") == 3 else 8
+        size = [round_up(side, multiple) for side in sides(config.data.resolution)]
+        settings["data"] = {"resolution": VGG_SIDE if is_vgg and stored.discriminator else size}
+    return settings
+
+
+def _is_published_upscaler(model: Description) -> bool:
+    """Its file says nothing of a patch size, or of a D that it does not hold."""
+    return model.task["name"] == "upscale" and not model.step
 
 
 def _as_config(model: Description) -> dict[str, Any]:
@@ -120,32 +150,46 @@ def _as_config(model: Description) -> dict[str, Any]:
         "input_channels": 3 if model.args.get("input_channels") == 3 else None,
         "conditional": None if model.class_names else False,
     }
-    args = {key: value for key, value in model.args.items() if key not in IMPLIED or model.task["name"] == "generate"}
+    if _is_published_upscaler(model):
+        del data["resolution"]
+
+    def section(name: str, args: dict[str, Any]) -> dict[str, Any]:
+        implied = () if model.task["name"] == "generate" else IMPLIED
+        return {"name": name, "args": {key: value for key, value in args.items() if key not in implied}}
+
     return {
-        "model": {"name": model.name, "args": args, "discriminator": model.discriminator},
+        "generator": section(model.name, model.args),
+        "discriminator": model.discriminator and section(**model.discriminator),
         "task": model.task,
         "data": data,
     }
 
 
-def _follow(stored: dict[str, Any], recipe: str | None, config: Config, request: Request) -> Inherited:
-    """A user who chose a recipe or a model keeps it, and only the same model takes the stored one's arguments."""
-    name, task = stored["model"]["name"], stored["task"]
+def _follow(model: Description, config: Config, request: Request) -> Inherited:
+    """A user who chose a recipe or a model keeps it, and only the same model takes the stored one's arguments.
+
+    A recipe for upscaling suits any upscaler, so it takes that one in place of its own G.
+    """
+    stored, recipe, name, task = _as_config(model), _recipe_for(model), model.name, model.task
     is_dcgan = name == ModelConfig().name  # Which a user's file implies, as does the default recipe for other nets.
     names_others = request.recipe is not None and not (is_dcgan and request.recipe == DEFAULT_RECIPE)
-    names_others = names_others or request.sets("model.name") or config.model.names("generator")
-    if chosen := names_others or (is_dcgan and request.file is not None):
-        if name != config.model.of("generator").name:
-            return Inherited()
-    else:
+    names_a_net = request.sets("model.name") or config.model.names("generator")
+    chosen = names_others or names_a_net or (is_dcgan and request.file is not None)
+    is_another = name != config.model.of("generator").name
+    if chosen and is_another and (names_a_net or not task["name"] == config.task.name == "upscale"):
+        return Inherited()
+    if is_another or not chosen:
         require_trust(name, config.run.trust_code)
 
     data = stored["data"]
-    # The recipe's arguments go first: one that the model lacks had its default.
-    own, beside = {"name": name, "args": stored["model"]["args"]}, stored["model"]["discriminator"]
-    if (beside and is_import_path(name)) or config.model.names("generator"):  # It may give only G.
+    own, beside = stored["generator"], stored["discriminator"]
+    is_guest = (name.startswith(SPANDREL) and not request.sets("model.name")) or (chosen and is_another)
+    if is_guest or (beside and is_import_path(name)) or config.model.names("generator"):  # It may give only G.
         settings = [{"model": {"generator": own}, "data": data}]
-    else:
+        beside = beside or (own if is_guest and model.step else None)
+    elif _is_published_upscaler(model):
+        settings = [{"model": own, "data": data}]
+    else:  # The recipe's arguments go first: one that the model lacks had its default.
         settings = [{"model": {"name": name, "args": {}}}, {"model": own, "data": data}]
     if beside and not config.model.names("discriminator"):
         require_trust(beside["name"], config.run.trust_code)
@@ -165,5 +209,9 @@ def _recipe_for(model: Description) -> str | None:
         return model.recipe
     if model.name == ModelConfig().name:  # Its own recipe is for GPUs.
         return DEFAULT_RECIPE
+    if model.name.startswith(SPANDREL):
+        return "compact"
+    if model.name == "esrgan" and (model.discriminator or {}).get("args", {}).get("discriminator") == "unet":
+        return "real_esrgan"
     named = (recipe for recipe in list_recipes() if read_recipe(recipe)["model"]["name"] == model.name)
     return model.name if model.name in list_recipes() else next(named, None)

@@ -187,7 +187,7 @@ def test_a_single_small_or_oblong_image_trains(case, sides):
         ("esrgan", [64, 50], 0, {}, r"Use \[64,48\] or \[64,52\]"),
         ("esrgan", 36, 0, {"discriminator": "unet"}, "Use 32 or 40"),
         ("pix2pix", 32, 0, {"scales": 3}, "Use 64 in"),
-        ("esrgan", 64, 0, {"scale": 3}, "2 or 4"),
+        ("esrgan", 64, 0, {"scale": 5}, "1, 2, 3, 4 or 8"),
         ("vqgan", 64, 0, {"multipliers": []}, "multipliers"),
     ],
 )

@@ -1,5 +1,6 @@
 """ESRGAN (Wang et al., arXiv:1809.00219) and Real-ESRGAN (arXiv:2107.10833). G's layers have the published names."""
 
+import math
 from itertools import pairwise
 from typing import Literal
 
@@ -13,11 +14,13 @@ from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.ops.convolution import conv2d
 from gan_ddp.models.ops.layers import Conv
 from gan_ddp.models.ops.resampling import upsample_then_conv
-from gan_ddp.models.translation.image_sizes import Resolution, checked_sides, crop_like, pad_to_multiple
+from gan_ddp.models.translation.image_sizes import Resolution, checked_sides, crop_like, mirror_to, round_up
 from gan_ddp.models.translation.patchgan import NormalisedConv
 
+Scale = Literal[1, 2, 3, 4, 8]
 _SLOPE = 0.2
 _RESIDUAL_SHARE = 0.2
+_PUBLISHED_GROWTH = 32
 
 
 def build(
@@ -25,51 +28,69 @@ def build(
     channels: int,
     num_classes: int,
     width: PositiveCount = 64,
-    scale: Literal[2, 4] = 4,
+    scale: Scale = 4,
     blocks: PositiveCount = 23,
     discriminator: Literal["vgg", "unet"] = "vgg",
     add_bicubic: bool = False,
     unshuffle: bool = True,
     growth: PositiveCount | None = None,
+    unit_range: bool = False,
 ) -> Blueprint:
-    """Residual dense blocks that enlarge an image two or four times.
+    """Residual dense blocks that restore or enlarge an image.
 
     `resolution` is the target patch's. With `add_bicubic`, G learns only what a bicubic enlargement lacks, which suits
-    short runs. At x2, `unshuffle` runs the blocks at half the input's size. `growth` is half of `width` by default.
+    short runs. At x2 and x1, `unshuffle` runs the blocks at a quarter of the target's size. `growth` is half of `width`
+    by default. With `unit_range`, D works in [0, 1], as published ones do.
     """
-    sides = checked_sides("esrgan", resolution, num_classes, multiple=8 if discriminator == "unet" else scale)
-    growth = growth or max(width // 2, 1)
-    is_unet = discriminator == "unet"
+    growth, is_unet = growth or max(width // 2, 1), discriminator == "unet"
+    sides = checked_sides("esrgan", resolution, num_classes, multiple=math.lcm(8, scale) if is_unet else scale)
     return Blueprint(
-        lambda: RRDBNet(channels, width, growth, blocks, scale, unshuffle and scale == 2, add_bicubic),
-        lambda: UNetDiscriminator(channels, width) if is_unet else VGGDiscriminator(sides, channels, width),
+        lambda: RRDBNet(channels, width, growth, blocks, scale, unshuffle and scale <= 2, add_bicubic),
+        lambda: (
+            UNetDiscriminator(channels, width, unit_range)
+            if is_unet
+            else VGGDiscriminator(sides, channels, width, unit_range)
+        ),
     )
 
 
 class RRDBNet(nn.Module):
+    pads_itself = True
+
     def __init__(
         self, channels: int, width: int, growth: int, blocks: int, scale: int, unshuffle: bool, add_bicubic: bool
     ) -> None:
         super().__init__()
-        self.input_channels, self.scale, self.stride = channels, scale, 2 if unshuffle else 1
-        self.add_bicubic = add_bicubic
+        self.input_channels, self.scale, self.stride = channels, scale, 4 // scale if unshuffle else 1
+        self.add_bicubic, self._growth = add_bicubic, growth
         self.conv_first = Conv(channels * self.stride**2, width, 3)
         self.body = nn.Sequential(*(ResidualInResidual(width, growth) for _ in range(blocks)))
         self.conv_body = Conv(width, width, 3)
-        self.conv_up1 = Doubling(width)
-        self.conv_up2 = Doubling(width) if scale * self.stride == 4 else nn.Identity()
+        factors = [3] if scale == 3 else [2] * int(math.log2(scale * self.stride))
+        self.conv_up1, self.conv_up2, self.conv_up3 = (
+            Enlarging(width, factors[index]) if index < len(factors) else nn.Identity() for index in range(3)
+        )
         self.conv_hr = Conv(width, width, 3, slope=_SLOPE)
         self.conv_last = Conv(width, channels, 3)
         if add_bicubic:
             _start_small(self.conv_last, 0.01)
 
+    @property
+    def unlike_published(self) -> str | None:
+        """What sets it apart from the net that others build for weights of these names."""
+        if self.add_bicubic:
+            return "it has model.args.add_bicubic, which spandrel's ESRGAN lacks"
+        if self._growth != _PUBLISHED_GROWTH:
+            return f"its model.args.growth is {self._growth}, and spandrel's ESRGAN always has {_PUBLISHED_GROWTH}"
+        return "spandrel takes an ESRGAN for x3 to be one for x2" if self.scale == 3 else None
+
     def forward(self, images: Tensor) -> Tensor:
         x = (images + 1) / 2  # The published weights work in [0, 1].
-        if self.stride > 1:
-            x = F.pixel_unshuffle(pad_to_multiple(x, self.stride), self.stride)
+        if self.stride > 1:  # spandrel pads to a multiple of 4 for either factor.
+            x = F.pixel_unshuffle(mirror_to(x, [round_up(side, 4) for side in x.shape[2:]]), self.stride)
         x = self.conv_first(x)
         x = x + self.conv_body(self.body(x))
-        for layer in (self.conv_up1, self.conv_up2, self.conv_hr, self.conv_last):
+        for layer in (self.conv_up1, self.conv_up2, self.conv_up3, self.conv_hr, self.conv_last):
             x = layer(x)
         x = 2 * crop_like(x, images, self.scale).to(images.dtype)
         return x + F.interpolate(images, scale_factor=self.scale, mode="bicubic") if self.add_bicubic else x - 1
@@ -116,14 +137,17 @@ def _grow_twice(x: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> Tensor:
     return torch.cat([x, one, two], dim=1)
 
 
-class Doubling(nn.Conv2d):
-    """Nearest-neighbour doubling, a 3x3 convolution and a leaky ReLU."""
+class Enlarging(nn.Conv2d):
+    """Nearest-neighbour enlargement, a 3x3 convolution and a leaky ReLU."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, factor: int) -> None:
         super().__init__(width, width, 3, padding=1)
+        self.factor = factor
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.leaky_relu(upsample_then_conv(x, self.weight, self.bias), _SLOPE, inplace=True)
+        if self.factor == 2:
+            return F.leaky_relu(upsample_then_conv(x, self.weight, self.bias), _SLOPE, inplace=True)
+        return conv2d(F.interpolate(x, scale_factor=self.factor), self.weight, self.bias, padding=1, slope=_SLOPE)
 
 
 class VGGDiscriminator(nn.Module):
@@ -131,8 +155,9 @@ class VGGDiscriminator(nn.Module):
 
     takes_parts = True  # Real and fake pass the convolutions together, and batch norm apart.
 
-    def __init__(self, sides: tuple[int, int], channels: int, width: int) -> None:
+    def __init__(self, sides: tuple[int, int], channels: int, width: int, unit_range: bool = False) -> None:
         super().__init__()
+        self.unit_range = unit_range
         halvings = min(min(sides).bit_length() - 2, 5)
         widths = [width * min(2**level, 8) for level in range(halvings)]
         self.stem = Conv(channels, width, 3, slope=_SLOPE)
@@ -143,7 +168,7 @@ class VGGDiscriminator(nn.Module):
         self.score = nn.Linear(100, 1)
 
     def forward(self, x: Tensor, parts: int = 1) -> Tensor:
-        x = self.stem(x)
+        x = self.stem((x + 1) / 2 if self.unit_range else x)
         for block in self.blocks:
             x = block(x, parts)
         return self.score(F.leaky_relu(self.hidden(x.permute(0, 2, 3, 1).flatten(1)), _SLOPE)).squeeze(1)
@@ -154,8 +179,9 @@ class UNetDiscriminator(nn.Module):
 
     takes_parts = True
 
-    def __init__(self, channels: int, width: int) -> None:
+    def __init__(self, channels: int, width: int, unit_range: bool = False) -> None:
         super().__init__()
+        self.unit_range = unit_range
         levels = list(pairwise(width * 2**level for level in range(4)))
         self.stem = Conv(channels, width, 3, slope=_SLOPE)
         self.down = nn.ModuleList(spectral_norm(nn.Conv2d(*level, 4, 2, 1, bias=False)) for level in levels)
@@ -163,7 +189,7 @@ class UNetDiscriminator(nn.Module):
         self.head = nn.Sequential(_spectral_conv(width, width), _spectral_conv(width, width), Conv(width, 1, 3))
 
     def forward(self, x: Tensor, parts: int = 1) -> Tensor:
-        x, skips = self.stem(x), []
+        x, skips = self.stem((x + 1) / 2 if self.unit_range else x), []
         for down in self.down:
             skips.append(x)
             x = conv2d(x, down.weight, stride=2, padding=1, slope=_SLOPE)  # type: ignore[arg-type]

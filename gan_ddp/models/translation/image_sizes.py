@@ -1,5 +1,6 @@
 """The sizes that nets from images to images train at, and the padding by which they take any other."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,8 +46,18 @@ def pad_to_multiple(images: Tensor, multiple: int, least_multiples: int = 1) -> 
     return F.pad(images, (0, right, 0, below), mode="replicate")
 
 
+def mirror_to(images: Tensor, size: Sequence[int]) -> Tensor:
+    """Pad as spandrel does: mirror below and to the right, and then repeat where the mirror image ends."""
+    for axis, side in zip((2, 3), size, strict=True):
+        last = images.shape[axis] - 1
+        if torch.compiler.is_exporting() or side != last + 1:
+            places = last - (torch.arange(side, device=images.device) - last).abs()
+            images = images.index_select(axis, places.clamp(min=0))
+    return images
+
+
 def crop_like(outputs: Tensor, inputs: Tensor, scale: int = 1) -> Tensor:
-    """Cut off what `pad_to_multiple` added to `inputs`."""
+    """Cut off what padding added to `inputs`."""
     height, width = scale * inputs.shape[2], scale * inputs.shape[3]
     if torch.compiler.is_exporting():  # A slice would tie the export to whether its example needed padding.
         rows, columns = (torch.arange(side, device=outputs.device) for side in (height, width))
