@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_processes import ROOT, Job, run
-from gpu_table import BLURS, COLUMNS, EAGER_FACTOR, ROWS, Row
+from gpu_table import BLURS, COLUMNS, EAGER_FACTOR, PLAIN_FACTOR, ROWS, Row
 
 PARTS = ["doctor", "tests", "table"]
 DOCTOR = ["-m", "gan_ddp", "doctor"]
@@ -86,6 +86,11 @@ def _cell(result: dict[str, Any]) -> str:
 
 def _target(row: Row, cells: dict[str, dict[str, Any]]) -> str:
     rates = {column: cell["images_per_second"] for column, cell in cells.items() if "images_per_second" in cell}
+    if row.has_plain:
+        reached = (
+            f"; replayed is {rates['replayed'] / rates['plain']:.2f}x" if {"plain", "replayed"} <= set(rates) else ""
+        )
+        return f"{PLAIN_FACTOR}x plain{reached}"
     if row.target:
         return f"{row.target:,.0f}" + (f"; the best is {max(rates.values()) / row.target:.0%} of it" if rates else "")
     reached = f"; replayed is {rates['replayed'] / rates['eager']:.1f}x" if {"eager", "replayed"} <= set(rates) else ""
@@ -136,7 +141,7 @@ def table_jobs(report: Report, device: str, wanted: list[str], at_once: int, sec
 
     plain, compiled = [], []
     for row in report.rows:
-        if columns := [each for each in wanted if each != "compiled" and (row.blurs or each not in BLURS)]:
+        if columns := [each for each in wanted if each != "compiled" and row.has(each)]:
             plain.append(job(row, columns, 0.5 * seconds))
         if "compiled" in wanted:
             compiled.append(job(row, ["compiled"], seconds))

@@ -5,8 +5,11 @@ python benchmarks/gpu_table.py DEVICE ROW COLUMN ...
 
 import json
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -17,19 +20,24 @@ class Row(NamedTuple):
     target: float | None = None  # Images a second on an H100. None: replayed, EAGER_FACTOR times the eager rate.
     blurs: bool = False
     options: tuple[str, ...] = ()
+    has_plain: bool = False  # If so, the target is PLAIN_FACTOR times the rate of plain_upscaler.py.
 
     @property
     def name(self) -> str:
         return f"{self.recipe}@{self.resolution}"
 
+    def has(self, column: str) -> bool:
+        return self.blurs if column in BLURS else self.has_plain or column != "plain"
 
-EAGER_FACTOR = 5
+
+EAGER_FACTOR, PLAIN_FACTOR = 5, 1.25
 _ADA = ("augment={probability: 0.2, final_probability: 0.2}",)
 # The most valuable first.
 ROWS = [
     Row("stylegan2_ada", 256, 32, target=275, blurs=True, options=_ADA),
     Row("stylegan2_ada", 32, 64, target=1750, blurs=True, options=_ADA),
     Row("r3gan", 32, 64, target=1000, blurs=True),
+    Row("compact", 192, 16, has_plain=True),
     Row("dcgan", 64, 128),
     Row("wgan_gp", 32, 64),
     Row("sngan", 32, 64),
@@ -37,7 +45,7 @@ ROWS = [
 ]
 # These columns are eager too, where the blur of "eager" is a convolution. The other two choose a form, as a run does.
 BLURS = ["slices", "pools", "triton"]
-COLUMNS = ["eager", "replayed", "compiled", *BLURS]
+COLUMNS = ["eager", "replayed", "compiled", "plain", *BLURS]
 _SMALL = ["data.resolution=16", "model.args.width=8", "train.batch_size=4", "train.precision=fp32", "train.threads=1"]
 
 
@@ -45,8 +53,9 @@ def tell(**message: Any) -> None:
     print(json.dumps(message), flush=True)
 
 
-def measure(device: str, row: Row, columns: list[str]) -> None:
+def measure(device: str, row: Row, columns: list[str], folder: Path) -> None:
     """Cells share a process, so that cuDNN is tuned once. Before each timing, it waits for a line on stdin."""
+    import plain_upscaler
     import torch  # The report reads the rows without it.
 
     from gan_ddp.cli.doctor.speed import images_per_second, warm_up
@@ -61,8 +70,18 @@ def measure(device: str, row: Row, columns: list[str]) -> None:
     on_gpu = device == "cuda"
     full = [f"data.resolution={row.resolution}", f"train.batch_size={row.batch}", "train.precision=bf16"]
     options = ["data.channels=3", "eval.every=0", "train.replay=true", *(full if on_gpu else _SMALL), *row.options]
-    config = load_config(row.recipe, options)
+    config = load_config(row.recipe, [*options, *(plain_upscaler.stand_ins(folder) if row.has_plain else [])])
     torch.autograd.set_multithreading_enabled(False)  # Or eager backward passes would be tuned on a second thread.
+
+    def plain_cell() -> dict[str, Any]:
+        size, count = config.train.batch_size, 32 if on_gpu else 2
+        losses = plain_upscaler.steps(config, size, trainer.precision, lambda net: net.to(world.device))
+        list(islice(losses, 3))[-1].item()
+        tell(ready="plain")
+        input()
+        start = time.perf_counter()
+        list(islice(losses, count))[-1].item()  # It waits for the device.
+        return {"images_per_second": count * size / (time.perf_counter() - start), "gigabytes": None, "blur": None}
 
     def cell(column: str, cleanup: ExitStack) -> dict[str, Any]:
         start, blur = time.perf_counter(), column if column in BLURS else "convolution"
@@ -92,7 +111,7 @@ def measure(device: str, row: Row, columns: list[str]) -> None:
         for column in columns:
             try:
                 with ExitStack() as cleanup:
-                    tell(column=column, **cell(column, cleanup))
+                    tell(column=column, **plain_cell() if column == "plain" else cell(column, cleanup))
             except EOFError:  # The report has gone.
                 return
             except Exception as error:  # The other cells are still worth having.
@@ -100,4 +119,5 @@ def measure(device: str, row: Row, columns: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1], next(row for row in ROWS if row.name == sys.argv[2]), sys.argv[3:])
+    with tempfile.TemporaryDirectory() as scratch:
+        measure(sys.argv[1], next(row for row in ROWS if row.name == sys.argv[2]), sys.argv[3:], Path(scratch))

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import plain_upscaler
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import gan_ddp
 from gan_ddp.config.schema import Config
+from gan_ddp.distributed.group import Group
 from gan_ddp.models import get_model
 from gan_ddp.training.machine import Precision
 
@@ -235,10 +237,15 @@ def sharing_images(config: Config) -> None:
     eager_images(config, shares_forward=True)
 
 
+def plain_compact(config: Config) -> None:
+    precision, clock = Precision.choose(config.train.precision, Group(device=DEVICE)), Clock(config)
+    losses = plain_upscaler.steps(config, config.train.batch_size // RANKS, precision, wrap)
+    for loss in itertools.islice(losses, config.train.steps):
+        clock.tick(loss)
+
+
 def convolution(config: Config) -> None:
     """The best rate of a large 3x3 convolution on each rank, with all ranks busy."""
-    from gan_ddp.distributed.group import Group
-
     precision = Precision.choose(config.train.precision, Group(device=DEVICE))
     dtype = torch.bfloat16 if precision.name == "bf16" else torch.float32
     shapes = (256 if DEVICE.type == "cuda" else 8, 256, 32, 32), (256, 256, 3, 3)
@@ -253,7 +260,8 @@ def convolution(config: Config) -> None:
 
 
 def main() -> None:
-    peers = {peer.__name__: peer for peer in (lightning, naive, eager, eager_images, sharing_images, convolution)}
+    functions = lightning, naive, eager, eager_images, sharing_images, plain_compact, convolution
+    peers = {peer.__name__: peer for peer in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=peers)
     parser.add_argument("--config")

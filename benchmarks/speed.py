@@ -2,8 +2,8 @@
 
 python benchmarks/speed.py [PART ...] [--rounds N] [--ranks N] [--against CHECKOUT]
 
-The parts are calls, dcgan, zoo, images and overhead, and on request, compiled. With --against, the DCGAN and the
-zoo are timed against another checkout of this project instead.
+The parts are calls, dcgan, zoo, images, compact and overhead, and on request, compiled. With --against, the DCGAN
+and the zoo are timed against another checkout of this project instead.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from harness import ROOT, TRAIN, Measured, measure, spread
+from plain_upscaler import stand_ins
 from scaling import count
 
 from gan_ddp.training.machine import has_native_bf16
@@ -137,6 +138,15 @@ def images(rounds: int, ranks: int) -> None:
             row(f"{recipe} against one that shares G's forward", ratio(runs["ours"], runs["sharing"]))
 
 
+def compact(rounds: int, ranks: int) -> None:
+    """The recipe's adversarial stage at full size, with all its losses, in the precision that a run would choose."""
+    with tempfile.TemporaryDirectory() as folder:
+        work = ["--config", "compact", *COMMON, *stand_ins(Path(folder)), *timed(1, 5)]
+        work.append(f"train.batch_size={(16 if ON_GPU else 2) * ranks}")
+        runs = interleave({"ours": ([TRAIN, *work], ranks), "plain": ([PEERS, "plain_compact", *work], ranks)}, rounds)
+        row("compact against a plain loop over spandrel's net", ratio(runs["ours"], runs["plain"]))
+
+
 def calls(rounds: int, ranks: int) -> None:
     """On narrow nets. On CUDA, a graph's launch stands in for all the calls inside it."""
     print("| Operator calls a step | Eager | Inside the graph | Outside it | Most in one update | Speed, replayed |")
@@ -171,8 +181,8 @@ def overhead(rounds: int, ranks: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (calls, dcgan, zoo, images, overhead, compiled)}
-    usual = ["calls", "dcgan", "zoo", "images", "overhead"]
+    parts = {part.__name__: part for part in (calls, dcgan, zoo, images, compact, overhead, compiled)}
+    usual = ["calls", "dcgan", "zoo", "images", "compact", "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=usual, metavar="PART")
     parser.add_argument("--rounds", type=int, default=5)

@@ -13,7 +13,7 @@ from gan_ddp.config.schema import PositiveCount
 from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.ops.convolution import conv2d
 from gan_ddp.models.ops.layers import Conv
-from gan_ddp.models.ops.resampling import upsample_then_conv
+from gan_ddp.models.ops.resampling import blur, upsample_then_conv
 from gan_ddp.models.translation.image_sizes import Resolution, checked_sides, crop_like, mirror_to, round_up
 from gan_ddp.models.translation.patchgan import NormalisedConv
 
@@ -194,8 +194,26 @@ class UNetDiscriminator(nn.Module):
             skips.append(x)
             x = conv2d(x, down.weight, stride=2, padding=1, slope=_SLOPE)  # type: ignore[arg-type]
         for up in self.up:
-            x = up(F.interpolate(x, scale_factor=2, mode="bilinear")) + skips.pop()
+            x = F.leaky_relu(_bilinear_then_conv(x, up.weight), _SLOPE, inplace=True) + skips.pop()  # type: ignore[arg-type]
         return self.head(x)
+
+
+def _bilinear_then_conv(x: Tensor, weight: Tensor) -> Tensor:
+    """Bilinear doubling and then a 3x3 convolution, as a transposed one and then the filter: a quarter of the work.
+
+    That form sees the edge repeated where the convolution would see zeros, so the edge's share is taken off again.
+    """
+    padded = F.pad(x, [1] * 4, mode="replicate")
+    y = blur(conv2d(padded, weight.flip(2, 3).transpose(0, 1), stride=2, padding=1, transposed=True), 0, gain=4)
+    for axis in (2, 3):
+        ends = torch.arange(2, device=x.device)
+        edges = x.index_select(axis, ends * (x.shape[axis] - 1))
+        edges = F.interpolate(edges, scale_factor=(1, 2) if axis == 2 else (2, 1), mode="bilinear")
+        # The corners count with the rows.
+        edges = F.pad(edges, (1, 1, 0, 0), mode="replicate") if axis == 2 else F.pad(edges, (0, 0, 1, 1))
+        shares = [conv2d(edges.narrow(axis, end, 1), weight.narrow(axis, 2 * end, 1)) for end in (0, 1)]
+        y.index_add_(axis, ends * (y.shape[axis] - 1), torch.cat(shares, axis), alpha=-1)
+    return y
 
 
 def _spectral_conv(inputs: int, outputs: int) -> nn.Module:
