@@ -96,7 +96,7 @@ def test_an_export_of_format_version_1_still_gives_its_images():
     ("metadata", "message"),
     [
         (None, "does not describe a model"),
-        ({"gan_ddp.format_version": "3"}, "format_version 3.*Upgrade"),
+        ({"gan_ddp.format_version": "4"}, "format_version 4.*Upgrade"),
         ({"gan_ddp.format_version": "1", "gan_ddp.description": "{}"}, "description.*damaged"),
     ],
 )
