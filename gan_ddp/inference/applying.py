@@ -50,6 +50,8 @@ def apply_model(
     destinations = _destinations(source, out, given, made.suffixes[0])
     run = partial(model.infer, reverse=True) if reverse else model.infer
     if isinstance(given, fields.Image) and isinstance(made, fields.Image):
+        if not {given.shape[0], made.shape[0]} <= {1, 3}:
+            raise UserError("This model's images are neither grey nor RGB. Call it through gan_ddp.load_generator.")
         if model.own_task is not None and type(model.own_task).prepare is not Task.prepare:
             tile = tile or MAX_PIXELS  # It may choose something for the whole image, such as a hole.
         originals = Originals(list(destinations), value_range or given.value_ranges)
