@@ -3,7 +3,8 @@
 task:
   name: upscale
   scale: 4
-  degradation: realistic
+  degradation: {preset: realistic}
+  sharpen: true
   turns: false
   l1: 1
   perceptual: 1

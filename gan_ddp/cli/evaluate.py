@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("subject", metavar="MODEL_OR_IMAGES", help="a model, or any source of images")
     add_scoring(parser, required=True)
+    parser.add_argument("--paired", action="store_true", help="compare each image with its namesake in --data")
+    parser.add_argument(
+        "--border", type=partial(_at_least, 0), metavar="N", help="for --paired; default: the x4 in a name, or 0"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_loading(parser)
 
@@ -24,6 +28,7 @@ def add_scoring(parser: Any, required: bool) -> None:
     parser.add_argument("--data", required=required, metavar="SOURCE", help="the real data, as in data.source")
     parser.add_argument("--inputs", metavar="SOURCE", help="what the model is given, as in data.inputs")
     parser.add_argument("--side-by-side", choices=("input_left", "input_right"), help="default: as in training")
+    parser.add_argument("--degradation", metavar="PRESET", help="makes an upscaler's inputs; default: as in training")
     parser.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help="one of data.args; repeatable")
     parser.add_argument(
         "--features",
@@ -58,19 +63,21 @@ def read_scoring(args: argparse.Namespace) -> tuple["RealData", "EvalConfig"]:
     from gan_ddp.inference.real_data import RealData
 
     config = EvalConfig(features=args.features, weights=args.weights, samples=args.samples, batch_size=args.batch_size)
-    real = RealData(
-        args.data, parse_arguments(args.arg), args.resolution, args.real_samples, args.inputs, args.side_by_side
-    )
+    pairing = args.inputs, args.side_by_side, args.degradation
+    real = RealData(args.data, parse_arguments(args.arg), args.resolution, args.real_samples, *pairing)
     return real, config
 
 
 def run(args: argparse.Namespace) -> None:
     from gan_ddp.distributed.world import join_world
-    from gan_ddp.inference.scoring import score
+    from gan_ddp.inference.scoring import score, score_results
     from gan_ddp.storage.loading import choose_device
 
     real, config = read_scoring(args)
     with join_world(choose_device(args.device).type) as group:
-        report = score(args.subject, real, config, group, args.trust_code)
+        if args.paired:
+            report = score_results(args.subject, real, group, args.border)
+        else:
+            report = score(args.subject, real, config, group, args.trust_code)
     if group.is_leader:
         console.show(json.dumps(report.scores | report.protocol) if args.json else report.as_text())

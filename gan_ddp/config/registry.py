@@ -89,7 +89,10 @@ def _validate(value: Any, hint: Any, key: str) -> Any:
     try:
         checked = validate_as_typed(value, adapter.validate_python)
     except ValidationError as error:
-        raise UserError(f"'{key}' is {value!r}: {error.errors()[0]['msg']}.") from None
+        problem = error.errors()[0]
+        if isinstance(value, dict) and getattr(hint, "model_fields", None) and problem["loc"]:  # A section's own key.
+            key, value = ".".join([key, *(each for each in problem["loc"] if isinstance(each, str))]), problem["input"]
+        raise UserError(f"'{key}' is {value!r}: {problem['msg'].removeprefix('Value error, ').rstrip('.?')}.") from None
     if isinstance(value, bool) and not isinstance(checked, bool):
         raise UserError(f"'{key}' is {value!r}: Input should be a number.")
     return checked

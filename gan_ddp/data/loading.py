@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 
 from gan_ddp import console
+from gan_ddp.config.degradations import PRESETS, Degradation
 from gan_ddp.config.schema import DataConfig, Resolution, sides, simplest, spelled
-from gan_ddp.data.fields import Bands, Field
+from gan_ddp.data.fields import Bands, Field, Label
 from gan_ddp.data.images.scale import stated
 from gan_ddp.data.sources.user_data import is_user_data
 from gan_ddp.data.training_set import TrainingSet
 from gan_ddp.data.views import opening
-from gan_ddp.data.views.patches import Degradation, Patches
+from gan_ddp.data.views.patches import Cropping, Patches
 from gan_ddp.data.views.whole import open_whole
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, list_some, suggest
@@ -97,17 +98,23 @@ def open_crops(
     group: Group,
     dataset: Any = None,
     scale: int = 1,
-    degradation: Degradation = "bicubic",
+    degradation: Degradation | str | None = None,
     turns: bool = False,
     field: Field | None = None,
+    sharpen: bool = False,
 ) -> TrainingSet:
-    """Crops of full-size images, or of the files of another `field`. A `scale` above 1 gives inputs so much smaller."""
+    """Crops of full-size images, or of the files of another `field`.
+
+    With a `degradation`, or a `scale` above 1, they have inputs that are so much smaller.
+    """
     if field is not None:
         if dataset is not None or is_user_data(config.source) or _pair_key(config):
             raise UserError(f"This task crops {field.kind} files. Give only data.source, as a folder or an archive.")
         return _without_classes(lambda: opening.crops_of_kind(config, field), config, group)
-    if degradation not in get_args(Degradation):
-        raise UserError(f"Unknown degradation '{degradation}'. {suggest(degradation, get_args(Degradation))}")
+    if isinstance(degradation, str) and degradation not in PRESETS:
+        raise UserError(f"Unknown degradation '{degradation}'. {suggest(degradation, PRESETS)}")
+    restores = scale > 1 or degradation not in (None, "bicubic")
+    making = Cropping(Label(), None, True, scale, Degradation.model_validate(degradation or {}), turns, sharpen)
     if scale < 1:
         raise UserError(f"The scale is {scale}. Set task.scale to a whole number from 1.")
     if (multiple := simplest([side + -side % scale for side in sides(config.resolution)])) != config.resolution:
@@ -115,14 +122,18 @@ def open_crops(
             f"data.resolution is {spelled(config.resolution)}, which the scale of {scale} does not divide. "
             f"Set it to a multiple, such as {spelled(multiple)}."
         )
-    unused = ["side_by_side", "jitter", "label_maps", "fit", *(["inputs", "input_channels"] if scale == 1 else [])]
+    unused = ["side_by_side", "jitter", "label_maps", "fit", *([] if restores else ["inputs", "input_channels"])]
     for key in unused:
         if getattr(config, key) != DataConfig.model_fields[key].default:
             raise UserError(
                 f"data.{key} is set, but this task takes crops of full-size images and has no use for it. "
                 "Leave it out, or choose another task.name."
             )
-    return _without_classes(lambda: opening.crops(config, dataset, scale, degradation, turns), config, group)
+    return _without_classes(lambda: opening.crops(config, dataset, making, restores), config, group)
+
+
+def open_results(config: DataConfig, group: Group) -> TrainingSet:
+    return _on_all_ranks(lambda: opening.results(config), config, group)
 
 
 def _without_classes(open_here: Callable[[], TrainingSet], config: DataConfig, group: Group) -> TrainingSet:

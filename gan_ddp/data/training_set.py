@@ -46,6 +46,14 @@ class TrainingSet(Dataset[tuple[Tensor, Any]], ABC):
     def samples(self, indices: Indices, seeds: Sequence[int] | None = None) -> Samples:
         """As they are stored. `seeds`, one an item, fix all that is random about it."""
 
+    def whole(self, index: int) -> Samples:
+        """A batch of one item, which a view of crops leaves uncropped."""
+        return self.samples([index])
+
+    def sizes(self) -> np.ndarray:
+        """The height and width of each `whole` image, as far as they are known without reading it."""
+        return np.tile(self.item_shape[-2:], (len(self), 1))
+
     def content_keys(self, of_files: bool = False) -> list[np.ndarray]:
         """For each set that it draws from, a `history` key to each item's content or its file's bytes."""
         return [self._keys_by_reading]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +21,7 @@ from gan_ddp.evaluation import distances, feature_cache
 from gan_ddp.evaluation.extractors import Extractor, build_extractor
 from gan_ddp.evaluation.neighbours import neighbour_metrics
 from gan_ddp.evaluation.sampling import Probe, labels_like, samples_at_once, spread_indices
-from gan_ddp.evaluation.sharing import share_rows
+from gan_ddp.evaluation.sharing import mean_scores, share_rows
 from gan_ddp.tasks.generate import Generate
 from gan_ddp.tasks.task import Task
 
@@ -30,7 +31,7 @@ _FEWEST_TRUSTED_SAMPLES = 500
 _LEAST_SPREAD = 0.2
 
 
-def higher_is_better(name: str, task: Task | None = None) -> bool:
+def higher_is_better(name: str, task: Task | type[Task] | None = None) -> bool:
     return name.removeprefix("eval/") in (*_SHARES, "inception_score", *(task.higher_is_better if task else ()))
 
 
@@ -46,7 +47,9 @@ class Evaluator:
         real_samples: int | None = None,
         task: Task | None = None,
         micro_batch_size: int = sys.maxsize,
+        whole_pixels: int = sys.maxsize,
     ) -> None:
+        self._whole_pixels = whole_pixels
         self._config, self._data, self._num_classes, self._group = config, data, num_classes, group
         chosen = spread_indices(len(data), real_samples or config.samples)
         self._real_indices = chosen.repeat(2) if len(chosen) == 1 else chosen  # A covariance needs two.
@@ -96,7 +99,28 @@ class Evaluator:
         fake = self._collect(features, count, "Measuring generated samples")
         blocks = [sums for _, sums in sorted(entry for each in self._group.gather(own_sums) for entry in each.items())]
         own = {name: sum(block[name] for block in blocks) / count for name in blocks[0]}
+        own |= self._score_whole(generator)
         return own | self._score(fake, quiet=bool(own))
+
+    @torch.no_grad()
+    def _score_whole(self, generator: nn.Module) -> dict[str, float]:
+        def measure(index: int) -> dict[str, Tensor]:
+            with private_randomness(0, self._group.device), tf32(False):
+                return self._probe.task.whole_metrics(
+                    generator, self._probe.whole(generator, index, bool(self._num_classes))
+                )
+
+        return mean_scores(measure, self._whole_indices, self._group, self._stop)
+
+    @cached_property
+    def _whole_indices(self) -> list[int]:
+        """As many as have no more than `whole_pixels` together, so that large photos do not hold up a run."""
+        if type(self._probe.task).whole_metrics is Task.whole_metrics:
+            return []
+        indices = spread_indices(len(self._data), self.sample_count).numpy()
+        indices = indices[np.argsort(self._data.content_keys()[0][indices], kind="stable")]
+        pixels = self._data.sizes()[indices].prod(axis=1).cumsum()
+        return indices[: max(np.searchsorted(pixels, self._whole_pixels, "right"), 1)].tolist()
 
     @torch.no_grad()
     def try_block(self, generator: nn.Module) -> None:

@@ -1,8 +1,9 @@
 """Work split over the ranks so that the result does not depend on how many there are."""
 
+import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -50,3 +51,23 @@ def share_rows(
     for part in table.split(_ROWS_A_MESSAGE):
         group.sum_(part)  # Exact, as all other ranks hold zeros.
     return table
+
+
+def mean_scores(
+    measure: Callable[[int], Mapping[str, Tensor]],
+    indices: Sequence[int],
+    group: Group,
+    stop: Callable[[], bool] = bool,
+) -> dict[str, float]:
+    """Over items that are measured one at a time."""
+    found: dict[int, dict[str, float]] = {}
+
+    def compute(rows: slice) -> Tensor:
+        found[rows.start] = {name: value.item() for name, value in measure(indices[rows.start]).items()}
+        return torch.zeros(1, 1)
+
+    if not indices:
+        return {}
+    share_rows(compute, (len(indices), 1), torch.float32, 1, group, "Measuring whole samples", stop)
+    scores = [each for some in group.gather(found) for each in some.values()]
+    return {name: math.fsum(each[name] for each in scores) / len(scores) for name in scores[0]}

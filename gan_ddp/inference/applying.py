@@ -24,7 +24,7 @@ from gan_ddp.errors import UserError, printable
 from gan_ddp.inference.footage import VIDEO_SUFFIXES, Footage
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.retouching import Retoucher
-from gan_ddp.inference.tiling import TiledNet
+from gan_ddp.models.tiling import TiledNet
 from gan_ddp.storage.loading import Model
 from gan_ddp.tasks.task import Task
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gan_ddp import console
-from gan_ddp.config.schema import Resolution
+from gan_ddp.config.schema import Resolution, sides
 from gan_ddp.data import TrainingSet, open_data
 from gan_ddp.data.fields import Field
 from gan_ddp.data.history import History
@@ -18,6 +18,8 @@ from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.storage.description import Description
 from gan_ddp.tasks.task import Task
+
+_SMALLEST_CROP = 32
 
 
 class Scored(NamedTuple):
@@ -35,6 +37,7 @@ class RealData:
     samples: int | None = None
     inputs: str | None = None
     side_by_side: str | None = None
+    degradation: str | None = None
 
     def open(self, group: Group, field: Field | None = None, **image_format: Any) -> TrainingSet:
         if self.inputs or self.side_by_side:
@@ -45,10 +48,10 @@ class RealData:
         """The val or test split, or else all, less what any of the models has trained on. It is opened as by `lead`."""
         histories = [self._history_of(model, task, group) for model in models]
         history = sum((each for each in histories if each is not None), History())
-        changes = {"resolution": self.resolution or lead.resolution}
+        changes: dict[str, Any] = {"resolution": self.resolution or self._crop_for(lead, task, group, history)}
         changes |= {"input_channels": lead.input_shape[0]} if lead.input_shape else {}
         division = division_of(self._as_in_training(lead, task, group, **changes))
-        is_own = any(mask.any() for mask in were_trained(division.whole, History(history.held_out) + history))
+        is_own = _is_known(division.whole, history)
         if lead.pairing.get("jitter", 1) != 1 and not is_own:  # It would crop the images for nothing.
             with console.silenced():
                 division = division_of(self._as_in_training(lead, task, group, **changes, jitter=1.0))
@@ -68,6 +71,20 @@ class RealData:
         console.warn(f"All of '{self.source}' was trained on, so the scores flatter the model. Give other --data.")
         return Scored(whole.part([np.ones(len(keys), bool) for keys in whole.content_keys()], fixed=True), False)
 
+    def _crop_for(self, model: Description, task: Task, group: Group, history: History) -> Resolution:
+        """That of training, unless images of other data are smaller, and would not be scored."""
+        if not (task.restores and model.input_shape):
+            return model.resolution
+        scale = model.item_shape[-1] // model.input_shape[-1]
+        with console.silenced():
+            division = division_of(self._as_in_training(model, task, group, resolution=scale))
+        least = np.maximum((division.split or division.whole).sizes().min(axis=0), _SMALLEST_CROP) // scale * scale
+        return (
+            model.resolution
+            if _is_known(division.whole, history)
+            else np.minimum(least, sides(model.resolution)).tolist()
+        )
+
     def _history_of(self, model: Description, task: Task, group: Group) -> History | None:
         """None if it cannot be told."""
         history = History.of(model.history)
@@ -85,6 +102,10 @@ class RealData:
             keys["label_maps"] = ("neither", "targets", "inputs", "both")[are_maps[0] + 2 * are_maps[1]]
         if self.inputs or self.side_by_side:
             keys |= {"inputs": self.inputs, "side_by_side": self.side_by_side}
-        elif model.had_inputs or (task.needs_inputs and not keys.get("side_by_side")):
+        elif (model.had_inputs and not self.degradation) or (task.needs_inputs and not keys.get("side_by_side")):
             raise UserError("This model learnt from inputs of its data's own. Give --inputs or --side-by-side too.")
         return task.open_data(data_config(source=self.source, args=self.args, **keys | changes), group, None)
+
+
+def _is_known(data: TrainingSet, history: History) -> bool:
+    return any(mask.any() for mask in were_trained(data, History(history.held_out) + history))

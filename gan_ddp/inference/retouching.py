@@ -22,7 +22,7 @@ from gan_ddp.data.images.samples import DeepImage, Range, in_units, usual_alpha
 from gan_ddp.data.images.scale import Scale, kind_of, stated
 from gan_ddp.data.limits import UnusableFile, read_file
 from gan_ddp.errors import UserError
-from gan_ddp.inference.tiling import TiledNet
+from gan_ddp.models.tiling import TiledNet
 
 _KEY = "--value-range"
 _OF_PHOTOS = {f"uint{bits}": (0.0, 2.0**bits - 1) for bits in range(8, 17)}

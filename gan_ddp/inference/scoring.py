@@ -1,6 +1,7 @@
 """Measuring a finished model, or a folder of images, against real data."""
 
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
@@ -16,7 +18,7 @@ from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import EvalConfig, Resolution, spelled
 from gan_ddp.data import TrainingSet, fields, open_data
-from gan_ddp.data.loading import data_config
+from gan_ddp.data.loading import data_config, open_results
 from gan_ddp.data.sources.containers import is_litter
 from gan_ddp.data.sources.user_data import is_user_data
 from gan_ddp.data.store.cache import cache_folder
@@ -24,13 +26,17 @@ from gan_ddp.data.store.origins import Request, locate
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError, listing
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
+from gan_ddp.evaluation.sharing import mean_scores
 from gan_ddp.inference.real_data import RealData
+from gan_ddp.models.ops.fidelity import on_luma, psnr, ssim
 from gan_ddp.storage.description import Description
 from gan_ddp.storage.loading import Model, load_model, names_a_model
 from gan_ddp.tasks.batch import Batch
 from gan_ddp.tasks.generate import Generate
 from gan_ddp.tasks.task import Task
+from gan_ddp.tasks.upscale import Upscale
 
+_SCALE_IN_NAME = re.compile(r"(?i)x([2348])(?![\d])[^/]*$")
 _LARGEST_GUESS = 1024
 _MOST_GENERATED = 1_000_000  # Each is compared with every other.
 
@@ -39,7 +45,7 @@ _MOST_GENERATED = 1_000_000  # Each is compared with every other.
 class Report:
     scores: dict[str, float]
     protocol: dict[str, Any]
-    task: Task | None = None
+    task: Task | type[Task] | None = None
 
     def as_text(self) -> str:
         lines = [
@@ -51,10 +57,12 @@ class Report:
 
 
 class _Shrunk(Generate):
-    """Its samples have the size of the data's."""
+    """Its samples have the size and the channels of the data's."""
 
     def infer(self, G: Any, batch: Batch) -> Tensor:
         samples, size = super().infer(G, batch), batch.reals.shape[2:]
+        if samples.shape[1] != batch.reals.shape[1]:
+            samples = samples.mean(1, keepdim=True).expand(-1, batch.reals.shape[1], -1, -1)
         return samples if samples.shape[2:] == size else interpolate(samples, size, mode="bicubic", antialias=True)
 
 
@@ -84,14 +92,17 @@ def _comparable(models: Sequence[Description]) -> Sequence[Description]:
     """The one with the smallest images comes first."""
 
     def job(model: Description) -> str:
-        scale = f" x{model.item_shape[-1] // model.input_shape[-1]}" if model.input_shape else ""
-        return f"{model.task['name']}{scale} in {model.item_shape[0]} channel(s)"
+        if model.input_shape is None:
+            is_picture = model.task["name"] == "generate" and model.is_images and model.channels in (1, 3)
+            return f"{model.task['name']} in {'pictures' if is_picture else f'{model.item_shape[0]} channel(s)'}"
+        scale = model.item_shape[-1] // model.input_shape[-1]
+        return f"take {model.input_shape[0]} channel(s) to {model.item_shape[0]} at x{scale}"
 
     if len(jobs := list(dict.fromkeys(map(job, models)))) > 1:
         raise UserError(
             f"These models do different jobs, so no score compares them: {listing(jobs)}. Leave out --data."
         )
-    return sorted(models, key=lambda model: math.prod(model.item_shape))
+    return sorted(models, key=lambda model: (math.prod(model.item_shape[1:]), model.item_shape[0]))
 
 
 def _score_samples(
@@ -124,6 +135,10 @@ def _score_task(
     description, lead = model.description, rivals[0]
     backbone = next((each.task for each in rivals if each.task.get("backbone")), lead.task)
     shared = lead.task | {key: backbone[key] for key in ("backbone", "weights") if key in backbone}
+    if real.degradation and not (lead.restores and lead.input_shape):
+        raise UserError("--degradation is for a model of the task upscale. Leave it out.")
+    if lead.restores and lead.input_shape and (real.degradation or (real.inputs and not lead.had_inputs)):
+        shared |= {"degradation": real.degradation or "bicubic"}
     judge = description if is_import_path(lead.task["name"]) else lead.model_copy(update={"task": shared})
     task = group.together(lambda: judge.build_task(model.trust_code, config.batch_size or 64))
     if any(each.value_ranges != lead.value_ranges for each in rivals):
@@ -133,6 +148,22 @@ def _score_task(
     protocol = evaluator.protocol(evaluator.sample_count) | task.settled_arguments()
     scores = evaluator.evaluate(model.generator)
     return Report(scores, {"step": description.step, "held_out": is_held_out, **protocol}, task)
+
+
+def score_results(results: str, real: RealData, group: Group, border: int | None) -> Report:
+    """Each image of a folder against its namesake among the targets. By default the border is the scale in its name."""
+    data = open_results(data_config(source=real.source, args=real.args, inputs=results), group)
+    if border is None:
+        names = (name for name in data.files() if name.endswith(" (input)"))
+        scales = {found and int(found[1]) for found in map(_SCALE_IN_NAME.search, names)}
+        border = (scales.pop() or 0) if len(scales) == 1 else 0
+
+    def measure(index: int) -> dict[str, Tensor]:
+        pair = data.to_net(data.whole(index), group.device, torch.float32)
+        images = pair["input"], pair["target"]
+        return {"psnr": psnr(*images), "ssim": ssim(*images), **on_luma(*images, border)}
+
+    return Report(mean_scores(measure, range(len(data)), group), {"pairs": len(data), "border": border}, Upscale)
 
 
 def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group) -> Report:

@@ -48,7 +48,10 @@ class Perceptual(nn.Module):
         return super().train(False)
 
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
-        """One distance a sample, for grey or colour images in [-1, 1]. A single target serves the whole batch."""
+        """One distance a sample, for images in [-1, 1]. A single target serves the whole batch."""
+        if images.shape[1] not in (1, 3):  # Colours go first. What is left over, such as alpha, is seen in grey.
+            parts = [3] * (images.shape[1] // 3) + [1] * (images.shape[1] % 3)
+            return torch.stack([*map(self, images.split(parts, 1), targets.split(parts, 1))]).mean(dim=0)
         with torch.no_grad():
             wanted = self._features(targets)
         found, distances = self._features(images), []
@@ -62,8 +65,6 @@ class Perceptual(nn.Module):
         return torch.stack(distances).sum(dim=0)
 
     def _features(self, images: Tensor) -> list[Tensor]:
-        if images.shape[1] not in (1, 3):
-            raise UserError(f"A perceptual distance needs 1 or 3 channels, not {images.shape[1]}. Set its weight to 0.")
         x = (images.to(self.mean.dtype) - self.mean) / self.deviation
         if min(x.shape[2:]) < _SMALLEST_SIDE:
             x = F.interpolate(x, [max(side, _SMALLEST_SIDE) for side in x.shape[2:]], mode="bilinear")

@@ -6,7 +6,6 @@ from typing import Any, Literal
 from torch import Tensor
 
 from gan_ddp import console
-from gan_ddp.data.pixels import are_pictures
 from gan_ddp.errors import UserError
 from gan_ddp.models.backbones import naming_the_mend
 from gan_ddp.models.ops.fidelity import psnr, ssim
@@ -18,7 +17,7 @@ Backbone = Literal["vgg16", "vgg19", "resnet18", "dinov2"] | None
 
 
 class FidelityTask(Task):
-    higher_is_better = ("psnr", "ssim", "baseline_psnr", "baseline_ssim")
+    higher_is_better: tuple[str, ...] = ("psnr", "ssim", "baseline_psnr", "baseline_ssim")
     restores = True
 
     def __init__(self, backbone: Backbone, weights: str | None, loss_needs_it: bool) -> None:
@@ -58,6 +57,6 @@ class FidelityTask(Task):
     def _scores(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
         scores = {"psnr": psnr(images, targets), "ssim": ssim(images, targets)}
         scores["l1"] = 127.5 * (images.clamp(-1, 1) - targets).abs().flatten(1).mean(1)
-        if self.lpips is not None and are_pictures(images):
+        if self.lpips is not None and images.ndim == 4:
             return {"perceptual": self.lpips(images.clamp(-1, 1), targets)} | scores
         return scores

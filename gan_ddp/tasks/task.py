@@ -80,6 +80,10 @@ class Task(nn.Module):
         """Scores of what `infer` gave, a value a sample. `best.pt` follows the first."""
         return {}
 
+    def whole_metrics(self, G: Any, batch: Batch) -> dict[str, Tensor]:
+        """Further scores, of a batch that is one held-out item uncropped. It is called only if it is overridden."""
+        return {}
+
     def open_data(self, config: DataConfig, group: Group, dataset: Any) -> TrainingSet:
         """`open_crops` and `open_unpaired` are other views, and a `field` reads files that are no images."""
         return open_data(config, group, dataset, pairs=not self.from_noise)

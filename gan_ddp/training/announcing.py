@@ -87,5 +87,5 @@ def conclude(setup: Setup, data: TrainingSet, loop: Loop, scorer: Scorer | None)
     elif setup.objective.task.from_noise:
         lines.append(f"  gan-ddp sample {quoted} --seeds 0-63{' --grid' * data.is_images} --out samples{trust}")
     elif supplied.task is None:
-        lines.append(f"  gan-ddp apply {quoted} FILE_OR_FOLDER --out results{trust}")
+        lines.append(f"  gan-ddp apply {quoted} {'IMAGE' if data.is_images else 'FILE'}_OR_FOLDER --out results{trust}")
     console.say("\n".join(lines))

@@ -1,11 +1,13 @@
 """A rank's part of each global batch, and its draws."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch.profiler import record_function
 
 from gan_ddp.config.schema import TrainConfig
@@ -62,6 +64,7 @@ class Feed:
     batches_a_step: int
     seed: int
     conditional: bool
+    waited: float = 0.0  # Seconds, in this launch.
     _position: int = 0
     _step: int = 0
     _fetched: dict[int, Samples] = field(default_factory=dict)  # By position.
@@ -87,10 +90,15 @@ class Feed:
                     self._fetched[position] = self._fetch(position, TrainingError)
 
     def _fetch(self, position: int, failure: type[TrainingError]) -> Samples:
+        began, device = time.monotonic(), self.batches.device
+        busy = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
         try:
-            return self.batches.at(position)
+            samples = self.batches.at(position)
         except UserError as error:
             raise failure(str(error)) from error
+        if busy is None or busy.query():  # A wait costs nothing while the GPU still has work.
+            self.waited += time.monotonic() - began
+        return samples
 
     def draws(self, step: int, phase: str, rows: slice, kind: Callable[..., Draws] = Draws) -> Draws:
         return kind((self.seed, step, phase), self.shard.batch_size, rows, self.batches.device, self.batches.dtype)

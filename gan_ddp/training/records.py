@@ -35,6 +35,8 @@ from gan_ddp.training.preflight import Findings
 from gan_ddp.training.setup import Setup
 from gan_ddp.training.sharded_state import HeldCheckpoint
 
+_WHOLE_PIXELS = 64_000_000
+
 
 def refuse_faults(setup: Setup, findings: Findings) -> None:
     """A run that has begun may go on with them."""
@@ -149,6 +151,7 @@ def _scorer(setup: Setup, data: TrainingSet, generator: nn.Module, findings: Fin
             strategy.group,
             task=task,
             micro_batch_size=setup.shard.micro_size,
+            whole_pixels=_WHOLE_PIXELS,
         )
         inputs = strategy.group.on_leader(lambda: evaluator.inputs_digest(generator))
         scorer = Scorer(config, evaluator, findings.task_metrics, inputs)

@@ -78,8 +78,10 @@ def test_several_models_are_scored_alike_or_else_there_is_a_warning(capsys):
 
     command("sample", "one", "--seeds", "0-19", "--out", "real")
     rows, _ = compare("one fashion --data real --samples 20", capsys)
-    command("evaluate", "fashion", "--data", "real", "--samples", 20, "--json")
-    assert float(rows[1]["kid"]) == pytest.approx(json.loads(capsys.readouterr().out)["kid"], rel=1e-3)
+    for model, row in zip(("one", "fashion"), rows, strict=True):  # Both are scored at the smaller one's size.
+        command("evaluate", model, "--data", "real", "--samples", 20, "--json")
+        alone = json.loads(capsys.readouterr().out)["kid"]
+        assert (float(row["kid"]) == pytest.approx(alone, rel=1e-3)) == (model == "one")
     assert read_png("a.png").shape[1] == 2 * 34
 
 

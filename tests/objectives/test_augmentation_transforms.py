@@ -91,7 +91,7 @@ def test_nothing_leaves_the_device(name):
 
 
 @pytest.mark.parametrize("name", ["diffaugment", "ada"])
-@pytest.mark.parametrize("shape", [(4, 2), (4, 2, 8, 8)])
+@pytest.mark.parametrize("shape", [(4, 2), (4, 2, 8, 8, 8)])
 def test_other_data_than_images_is_refused(name, shape):
     with pytest.raises(UserError, match=r"augment\.name=none"):
         apply(build(name), torch.zeros(shape))

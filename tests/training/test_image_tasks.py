@@ -234,6 +234,7 @@ def test_apply_and_exports_give_what_the_generator_gives(runs, tmp_path, recipe,
                 str(tmp_path / "in.png"),
                 "--out",
                 str(tmp_path / "out"),
+                "--full-size",
                 *options,
             ]
         )
@@ -312,16 +313,14 @@ def test_the_search_for_the_best_starts_afresh_only_when_the_scored_inputs_chang
 
 
 @pytest.mark.slow
-def test_evaluate_never_passes_training_images_off_as_held_out(tmp_path, capsys):
+def test_evaluate_at_another_size_scores_only_what_was_held_out(tmp_path, capsys):
     (photos := tmp_path / "photos").mkdir()
     for index in range(12):
-        Image.effect_noise((16 + 8 * (index % 2),) * 2, 30).save(photos / f"{index}.png")
+        Image.fromarray(np.random.default_rng(index).integers(0, 256, (24, 24), np.uint8)).save(photos / f"{index}.png")
     train(tmp_path / "run", f"data.source={photos}", "train.steps=1", base=exact("esrgan"))
-    command = ["evaluate", str(tmp_path / "run"), "--data", str(photos), "--json", "--resolution"]
-    assert main([*command, "8"]) == 0
-    assert json.loads(capsys.readouterr().out)["generated_samples"] == 1
-    assert main([*command, "24"]) == 2
-    assert "other images would be held out" in capsys.readouterr().err
+    for size in ("8", "24"):
+        assert main(["evaluate", str(tmp_path / "run"), "--data", str(photos), "--json", "--resolution", size]) == 0
+        assert json.loads(capsys.readouterr().out)["generated_samples"] < 4
 
 
 @pytest.mark.parametrize("recipe", ["pix2pix", "esrgan"])

@@ -3,9 +3,11 @@
 import os
 import pty
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+import toys
 from launching import TOY, Job, latest, metrics, start
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -122,3 +124,17 @@ def test_print_config_and_models(capsys):
     assert all(name in listing for name in [*list_models(), "4,276,739"])
     assert main(["trian"]) == 2
     assert "Did you mean 'train'?" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_says_once_that_it_is_waiting_for_its_data(tmp_path, capsys, monkeypatch):
+    class Slow(toys.Stripes):
+        def __getitem__(self, index):
+            clock.append(10.0)
+            return super().__getitem__(index)
+
+    clock = []  # Reading takes time only on the feed's own clock.
+    monkeypatch.setattr("gan_ddp.training.feed.time", SimpleNamespace(monotonic=lambda: sum(clock)))
+    for name, data, count in [("slow", Slow(), 1), ("quick", toys.Stripes(), 0)]:
+        gan_ddp.train(gan_ddp.load_config(None, [*TOY, "train.steps=40", f"run.dir={tmp_path / name}"]), data=data)
+        assert capsys.readouterr().err.count("waiting for its data") == count

@@ -29,7 +29,7 @@ def test_the_example_trains_on_any_ranks_replays_and_resumes(tmp_path):
     assert metrics(tmp_path / "whole")[-1]["loss/l1"] > 0
     assert Image.open(tmp_path / "whole" / "samples" / "step-00000006.png").size == (
         6 * 10,
-        10,
+        2 * 10,
     )  # The two held-out images.
 
 

@@ -43,7 +43,7 @@ def on_white(raw: RawImage) -> np.ndarray:
 def off_white(levels: np.ndarray) -> np.ndarray:
     """The inverse of `on_white`, in floats."""
     colours, alpha = levels[..., :-1].astype(np.float32), levels[..., -1:].clip(0, 255)
-    return np.concatenate([(255 + (colours - 255) * 255 / np.maximum(alpha, 0.5)).clip(0, 255), alpha], axis=-1)
+    return np.concatenate([(255 + (colours - 255) * 255 / np.maximum(alpha, 1e-3)).clip(0, 255), alpha], axis=-1)
 
 
 def cut_out_in_units(levels: np.ndarray, ranges: list[Range], alpha: Range, dtype: np.dtype) -> np.ndarray:
@@ -77,14 +77,14 @@ def to_size(levels: np.ndarray, target: ImageFormat, blend: bool) -> np.ndarray:
         image = fitted(image, target, _filter(blend))
         return ImageOps.pad(image, size[::-1], color=255 if image.mode == "F" else "white")
 
-    return _by_plane(levels, fit).clip(0, 255)
+    return by_plane(levels, fit).clip(0, 255)
 
 
 def resized(levels: np.ndarray, size: tuple[int, ...], blend: bool = True) -> np.ndarray:
     if levels.shape[:2] == size:
         return levels
     resize = partial(Image.Image.resize, size=(size[1], size[0]), resample=_filter(blend), reducing_gap=3.0)
-    return _by_plane(levels, resize).clip(min(levels.min(), 0), max(levels.max(), 255))
+    return by_plane(levels, resize).clip(min(levels.min(), 0), max(levels.max(), 255))
 
 
 def covering(levels: np.ndarray, size: tuple[int, ...], blend: bool = True, inside: bool = False) -> np.ndarray:
@@ -102,7 +102,7 @@ def _filter(blend: bool) -> Image.Resampling:
     return Image.Resampling.BICUBIC if blend else Image.Resampling.NEAREST
 
 
-def _by_plane(levels: np.ndarray, change: Callable[[Image.Image], Image.Image]) -> np.ndarray:
+def by_plane(levels: np.ndarray, change: Callable[[Image.Image], Image.Image]) -> np.ndarray:
     """Pillow holds several channels only as colours in 8 bits."""
     planes = [levels] if levels.dtype == np.uint8 and levels.shape[2] == 3 else np.moveaxis(levels, 2, 0)
     return np.dstack([np.asarray(change(Image.fromarray(plane))) for plane in planes])

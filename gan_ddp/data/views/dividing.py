@@ -19,6 +19,8 @@ from gan_ddp.data.store.store import Store
 from gan_ddp.data.views.user_columns import UserColumn
 from gan_ddp.errors import UserError
 
+MISSING = "/"  # No stem is that.
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -40,6 +42,10 @@ class Selection:
     def take(self, places: Iterable[int]) -> "Selection":
         chosen = list(places)
         return replace(self, rows=[self.rows[at] for at in chosen], stems=[self.stems[at] for at in chosen])
+
+    def has(self, place: int) -> bool:
+        """False where another image only stands in for a partner that is missing."""
+        return self.stems[place] != MISSING
 
     def anew(self) -> "Selection":
         """With stems that leave out the folders that all of these images share."""

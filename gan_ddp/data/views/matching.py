@@ -7,15 +7,18 @@ from dataclasses import replace
 from functools import reduce
 from operator import and_
 
-from gan_ddp.data.views.dividing import Aligned, Selection
+from gan_ddp.data.views.dividing import MISSING, Aligned, Selection
 from gan_ddp.errors import UserError, list_some
 
 _LISTED = 10
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 
 
-def pair_by_stem(targets: Selection, inputs: Selection, scale: int = 1) -> Aligned:
-    """Partners have one stem or, failing that, one stem but for the words that say their side."""
+def pair_by_stem(targets: Selection, inputs: Selection, scale: int = 1, some: bool = False) -> Aligned:
+    """Partners have one stem or, failing that, one stem but for the words that say their side.
+
+    With `some`, a target may lack its input.
+    """
     wanted = set(targets.stems)
     if scale > 1:  # DIV2K's partner of 0001 is 0001x4, or 0001x4m for one of its kinds of damage.
         suffix = re.compile(rf"[-_]?x{scale}[a-z]?$", re.IGNORECASE)
@@ -24,10 +27,14 @@ def pair_by_stem(targets: Selection, inputs: Selection, scale: int = 1) -> Align
     if wanted.isdisjoint(inputs.stems):
         bare = [replace(side, stems=stems) for side, stems in zip(sides, _without_side_words(sides), strict=True)]
         sides = sides if set(bare[0].stems).isdisjoint(bare[1].stems) else bare
-    _require_partners(*sides)
+    _require_partners(sides[0], sides[1], some)
     place_of = {stem: place for place, stem in enumerate(sides[1].stems)}
     order = sorted(range(len(targets)), key=targets.stems.__getitem__)  # Extensions must not change it.
-    return [targets.take(order), inputs.take(place_of[sides[0].stems[place]] for place in order)]
+    places = [place_of.get(sides[0].stems[place]) for place in order]
+    stand_in = next((place for place, row in enumerate(inputs.rows) if row not in inputs.column.faults), 0)
+    partners = inputs.take(stand_in if place is None else place for place in places)
+    stems = [MISSING if place is None else inputs.stems[place] for place in places]
+    return [targets.take(order), replace(partners, stems=stems)]
 
 
 def _without_side_words(sides: Sequence[Selection]) -> list[list[str]]:
@@ -42,7 +49,7 @@ def _without_side_words(sides: Sequence[Selection]) -> list[list[str]]:
     return [[" ".join(words) for words in side] for side in names]
 
 
-def _require_partners(targets: Selection, inputs: Selection) -> None:
+def _require_partners(targets: Selection, inputs: Selection, some: bool) -> None:
     for side in (targets, inputs):
         if twins := _names(side, {stem for stem, count in Counter(side.stems).items() if count > 1}):
             raise UserError(
@@ -50,7 +57,7 @@ def _require_partners(targets: Selection, inputs: Selection) -> None:
                 f"Keep one file for each stem:{list_some(twins, _LISTED)}"
             )
     lone = {
-        "target(s) without an input": _names(targets, set(targets.stems) - set(inputs.stems)),
+        "target(s) without an input": [] if some else _names(targets, set(targets.stems) - set(inputs.stems)),
         "input(s) without a target": _names(inputs, set(inputs.stems) - set(targets.stems)),
     }
     if any(lone.values()):
@@ -79,12 +86,16 @@ def without_faults(parts: Aligned, skipped: list[str]) -> Aligned:
     return [part.take(usable) for part in parts]
 
 
-def require_fitting_sizes(targets: Selection, inputs: Selection, scale: int | None) -> None:
+def require_fitting_sizes(targets: Selection, inputs: Selection, scale: int | None, slack: int = 0) -> None:
     """A side that the scale does not divide may be rounded either way. Without a `scale`, any will do."""
     misfits = []
-    for place in range(len(targets)):
+    for place in filter(inputs.has, range(len(targets))):
         large, small = targets.size(place), inputs.size(place)
-        if large and small and not (have_one_shape(large, small) if scale is None else is_scaled(large, small, scale)):
+        if (
+            large
+            and small
+            and not (have_one_shape(large, small) if scale is None else _is_scaled(large, small, scale, slack))
+        ):
             misfits.append(
                 f"{inputs.name(place)} is {small[1]}x{small[0]}, {targets.name(place)} is {large[1]}x{large[0]}"
             )
@@ -94,8 +105,8 @@ def require_fitting_sizes(targets: Selection, inputs: Selection, scale: int | No
         raise UserError(f"{len(misfits):,} pair(s) differ in shape. {mend}:{list_some(misfits, _LISTED)}")
 
 
-def is_scaled(large: Sequence[int], small: Sequence[int], scale: int) -> bool:
-    return all(abs(a - scale * b) < scale for a, b in zip(large, small, strict=True))
+def _is_scaled(large: Sequence[int], small: Sequence[int], scale: int, slack: int) -> bool:
+    return all(abs(a - scale * b) < (slack or scale) for a, b in zip(large, small, strict=True))
 
 
 def have_one_shape(*sizes: Sequence[int]) -> bool:

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from itertools import islice
 from statistics import median_low
 from typing import Any, Literal, cast
 
 import numpy as np
 
+from gan_ddp.config.degradations import PRESETS
 from gan_ddp.config.schema import DataConfig, sides, spelled
 from gan_ddp.data.fields import Field, Image
 from gan_ddp.data.fields.framing import Framing
@@ -22,9 +24,11 @@ from gan_ddp.data.views.dividing import Aligned, Selection, Side, Splits, find_s
 from gan_ddp.data.views.layouts import advice_for_pairs, domain_pattern, has_domains
 from gan_ddp.data.views.low_resolution import find_inputs, of_scale
 from gan_ddp.data.views.matching import pair_by_stem, require_fitting_sizes, without_faults
-from gan_ddp.data.views.patches import Cropping, Degradation, Patches
+from gan_ddp.data.views.patches import Cropping, Patches
 from gan_ddp.data.views.user_columns import UserColumn, UserItems
-from gan_ddp.errors import UserError, list_some
+from gan_ddp.errors import UserError, list_some, listing
+
+_LARGEST_SCALE = 8  # A result lacks the rows and columns that its scale did not divide.
 
 
 def pairs(config: DataConfig, dataset: Any) -> TrainingSet:
@@ -82,23 +86,28 @@ def unpaired(config: DataConfig, dataset: Any) -> TrainingSet:
     return _assemble(splits, cropping, "{1:,} inputs and {0:,} targets", leftovers)
 
 
-def crops(config: DataConfig, dataset: Any, scale: int, degradation: Degradation, turns: bool) -> TrainingSet:
+def crops(config: DataConfig, dataset: Any, making: Cropping, restores: bool) -> TrainingSet:
+    """`making` says how inputs are made, if the task `restores`. The data decides its fields."""
     items, crop, leftovers = _user_items(config, dataset), sides(config.resolution), _Leftovers(config)
-    inputs = _inputs(config, items, Framing(), config.channels) if scale > 1 else None
-    if inputs and degradation != "bicubic":
-        raise UserError("The data has its own low-resolution inputs, so none are made. Drop them or the degradation.")
+    scale, is_clean = making.scale, making.degradation.is_clean
+    inputs = _inputs(config, items, Framing(), config.channels) if restores else None
+    if restores and scale == 1 and is_clean and not inputs:
+        raise UserError(
+            "At a scale of 1 the inputs would equal the targets. Give your own in data.inputs, or set task.degradation "
+            f"(--degradation for evaluate) to one of: {listing([name for name in PRESETS if PRESETS[name]])}."
+        )
     targets = _targets(config, items, Framing())
-    if degradation != "bicubic" and targets["train"]().column.floats is not None:
-        raise UserError("The realistic degradation needs 8-bit images, not floats. Yield PIL or uint8 images.")
+    if (making.sharpens or not is_clean) and targets["train"]().column.floats is not None:
+        raise UserError("Degrading and sharpening need images, not floats. Yield PIL or uint8 images.")
     small: dict[str, Fraction] = {}  # For each image that a crop does not fit into, the scale at which it would.
     everything = targets["train"]()
     depth = tuple(min(each, crop[0]) for each in everything.column.depth(without_faults([everything], [])[0].rows))
-    if depth and scale > 1:
-        raise UserError("The data is volumes, and this task enlarges only pictures. Write a task of your own.")
-    enlarge = scale == 1 and everything.column.floats is None and not depth
+    if depth and restores:
+        raise UserError("The data is volumes, and this task restores only pictures. Write a task of your own.")
+    enlarge = not restores and everything.column.floats is None and not depth
 
     def align(parts: Aligned) -> Aligned:
-        parts = leftovers.align(parts, scale)
+        parts = leftovers.align(parts, scale, some=not is_clean)
         if inputs:
             require_fitting_sizes(parts[0], parts[1], scale)
         rooms = [min(map(Fraction, parts[0].size(place) or crop, crop)) for place in range(len(parts[0]))]
@@ -122,16 +131,34 @@ def crops(config: DataConfig, dataset: Any, scale: int, degradation: Degradation
         )
     train = leftovers.require_some(splits).train
     target = _field(train[0], (*depth, *crop), config.channels, with_alpha=True)
-    if scale > 1 and config.input_channels not in (None, target.shape[0]):
+    if restores and config.input_channels not in (None, target.shape[0]):
         raise UserError("Upscaling keeps the channels. Set data.channels for both, and data.input_channels=null.")
-    given = _field(train[-1], (crop[0] // scale, crop[1] // scale), target.shape[0]) if scale > 1 else None
+    given = _field(train[-1], (crop[0] // scale, crop[1] // scale), target.shape[0]) if restores else None
     if given and given.shape[0] != target.shape[0]:
         raise UserError(
             f"The inputs have {given.shape[0]} channels and the targets {target.shape[0]}. Give both the same."
         )
-    cropping = Cropping(target, given, True, scale, degradation, turns and (target.can_mirror or bool(items)))
-    made = "" if scale == 1 else f", x{scale} from {'their own' if inputs else degradation} inputs"
+    cropping = replace(making, target=target, input=given, turns=making.turns and (target.can_mirror or bool(items)))
+    origins = [] if inputs and is_clean else [making.degradation.title]
+    if inputs:
+        own = sum(map(train[1].has, range(len(train[1]))))
+        origins.insert(0, "their own" if own == len(train[1]) else f"their own (for {own:,})")
+    made = f", x{scale} from {' and '.join(origins)} inputs" * restores
     return _assemble(splits, cropping, "{0:,} images", leftovers, f", cropped at full size{made}")
+
+
+def results(config: DataConfig) -> Patches:
+    """Whole images in `data.inputs` that are to be compared with those in `data.source`."""
+    leftovers, targets = _Leftovers(config), _targets(config, None, Framing())["train"]()
+    alike = config.model_copy(update={"input_value_range": dict(targets.column.value_ranges) or None})
+    request = Request.of_inputs(alike).without(config.source)
+    parts = leftovers.align([targets, open_side(request, config, Framing())["train"]()])
+    leftovers.require_some(Splits(parts))
+    require_fitting_sizes(parts[0], parts[1], 1, _LARGEST_SCALE)
+    field = _field(parts[0], (1, 1), None)
+    data = Patches(parts, Cropping(field, field), "{0:,} pairs")
+    data.skipped, data.notes = leftovers.skipped, leftovers.notes
+    return data
 
 
 def crops_of_kind(config: DataConfig, field: Field) -> TrainingSet:
@@ -155,7 +182,7 @@ class _Leftovers:
     def __init__(self, config: DataConfig) -> None:
         self.config, self.skipped, self.notes = config, list[str](), list[str]()
 
-    def align(self, parts: Aligned, scale: int = 1) -> Aligned:
+    def align(self, parts: Aligned, scale: int = 1, some: bool = False) -> Aligned:
         """The usable targets, each beside its input if there are any."""
         config, targets = self.config, parts[0]
         if not config.side_by_side and (found := find_inputs(targets)):
@@ -167,7 +194,7 @@ class _Leftovers:
                     f"{len(found):,} low-resolution file(s) in '{targets.title}' are not taken for targets, such as "
                     f"{targets.name(min(found))}." + " To learn from them, set data.inputs." * (len(parts) == 1)
                 )
-        return without_faults(pair_by_stem(parts[0], parts[1], scale) if config.inputs else parts, self.skipped)
+        return without_faults(pair_by_stem(parts[0], parts[1], scale, some) if config.inputs else parts, self.skipped)
 
     def require_some(self, splits: Splits) -> Splits:
         if not all(splits.train):
@@ -259,7 +286,10 @@ def _assemble(splits: Splits, cropping: Cropping, counts: str, leftovers: _Lefto
     data = Patches(splits.train, cropping, counts, "; ".join(clauses))
     data.skipped = leftovers.skipped
     data.notes = list(dict.fromkeys([*(note for part in splits.train for note in part.column.notes), *leftovers.notes]))
-    if cropping.paired and splits.train[0].stems != splits.train[-1].stems:
-        data.statements = [f"Pairs    such as {splits.train[1].name(0)} to {splits.train[0].name(0)}"]
+    targets, inputs = splits.train[0], splits.train[-1]
+    renamed = (
+        at for at in filter(inputs.has, range(len(inputs) * cropping.paired)) if inputs.stems[at] != targets.stems[at]
+    )
+    data.statements = [f"Pairs    such as {inputs.name(at)} to {targets.name(at)}" for at in islice(renamed, 1)]
     held_out = splits.held_out and Patches(splits.held_out, cropping, counts)
     return Division(data, leftovers.config.held_out, held_out or None, splits.name).apply()

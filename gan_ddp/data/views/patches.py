@@ -4,24 +4,23 @@ import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import cycle
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gan_ddp.config.degradations import Degradation
+from gan_ddp.config.schema import LONGEST_SIDE
 from gan_ddp.data.fields import Field, Label
-from gan_ddp.data.images.degradation import Draws, degrade, shrink
+from gan_ddp.data.images.degradation import Draws, degrade, sharpen, shrink
 from gan_ddp.data.images.levels import covering
 from gan_ddp.data.store.scanning import decoding_threads
 from gan_ddp.data.store.store import StoredFrame
 from gan_ddp.data.training_set import Indices, Samples, TrainingSet
 from gan_ddp.data.views.dividing import Aligned, Selection
 from gan_ddp.errors import UserError
-
-Degradation = Literal["bicubic", "realistic"]
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,9 @@ class Cropping:
     input: Field | None
     paired: bool = True
     scale: int = 1  # How many times larger a target is than its input.
-    degradation: Degradation = "bicubic"  # Makes the inputs where the data has none.
+    degradation: Degradation = field(default_factory=Degradation)  # Makes the inputs that the data lacks.
     turns: bool = False
+    sharpens: bool = False  # Then made inputs come from a "sharpened" target, which is one more field.
 
 
 class Patches(TrainingSet):
@@ -42,11 +42,12 @@ class Patches(TrainingSet):
 
     def __init__(self, parts: Aligned, cropping: Cropping, counts: str, details: str = "") -> None:
         self._cropping, self._counts, self._details = cropping, counts, details
-        self._cut_fields = [field for field in (cropping.target, cropping.input) if field]
-        self.fields = {**dict(zip(("target", "input"), self._cut_fields, strict=False)), "label": Label()}
+        cut = {"target": cropping.target, "input": cropping.input, "sharpened": cropping.sharpens and cropping.target}
+        self._cut_fields = [each for each in cut.values() if each]
+        self.fields = {**{name: each for name, each in cut.items() if each}, "label": Label()}
         self.uses_seeds = True
         self.uses_global_rng = any(part.column.uses_global_rng for part in parts)
-        is_slow = cropping.degradation == "realistic" or any(part.column.is_slow for part in parts)
+        is_slow = not cropping.degradation.is_clean or cropping.sharpens or any(part.column.is_slow for part in parts)
         self._threads = decoding_threads() if is_slow and not self.uses_global_rng else 1
         self._hold(parts)
 
@@ -86,10 +87,19 @@ class Patches(TrainingSet):
         item_seeds = seeds if seeds is not None and self.uses_seeds else [None] * len(chosen)
         with ThreadPoolExecutor(self._threads, "crop") as pool:
             crops = list((pool.map if self._threads > 1 else map)(self._item, chosen, item_seeds))
-        stacked = [_stack([crop[at] for crop in crops], field.shape) for at, field in enumerate(self._cut_fields)]
-        return dict(
-            zip(self.fields, [*stacked, torch.zeros(len(chosen), dtype=torch.int64, device="cpu")], strict=True)
-        )
+        return self._stacked(crops)
+
+    def whole(self, index: int) -> Samples:
+        return self._stacked([self._item(index, None, is_whole=True)])
+
+    def sizes(self) -> np.ndarray:
+        targets = self._parts[0]
+        return np.array([targets.size(place) or self.item_shape[-2:] for place in range(len(targets))])
+
+    def _stacked(self, crops: list[list[np.ndarray]]) -> Samples:
+        stacked = [_stack([crop[at] for crop in crops], each.shape) for at, each in enumerate(self._cut_fields)]
+        labels = torch.zeros(len(crops), dtype=torch.int64, device="cpu")
+        return dict(zip(self.fields, [*stacked, labels], strict=True))
 
     def files(self) -> dict[str, tuple[str, str]]:
         sides = zip(self._parts, ("", " (input)"), strict=False)
@@ -97,8 +107,8 @@ class Patches(TrainingSet):
             name + side: (digest, "") for part, side in sides for name, digest in part.column.files(part.rows).items()
         }
 
-    def _item(self, index: int, seed: int | None) -> list[np.ndarray]:
-        """The target, and then any input."""
+    def _item(self, index: int, seed: int | None, is_whole: bool = False) -> list[np.ndarray]:
+        """The target, then any input, and then any sharpened target."""
         index, cropping = range(len(self))[index], self._cropping
         places, targets = [index % len(part) for part in self._parts], self._parts[0]
         # A held-out image is degraded alike, whichever others are scored with it.
@@ -110,14 +120,11 @@ class Patches(TrainingSet):
         if is_random and not cropping.paired:  # An epoch goes through the larger set, and draws from the other.
             drawn = int(len(self._parts[1]) <= len(self._parts[0]))
             places[drawn] = draws.randint(len(self._parts[drawn]))
-        frames = [self._read(part, place, seed) for part, place in zip(self._parts, places, strict=True)]
-        fields = self._cut_fields[: len(frames)]
-
-        # An input's pixel is `scale` of its target's, so a pair moves in such steps.
-        steps = [cropping.scale, 1] if len(frames) == 2 else [1]
-        rooms = np.array(
-            [np.subtract(frame.shape[:-1], field.shape[1:]) for frame, field in zip(frames, fields, strict=True)]
-        )
+        parts = self._parts if self._has_own_input(places[0], draws if is_random else None) else self._parts[:1]
+        frames = [self._read(part, place, seed) for part, place in zip(parts, places, strict=False)]
+        steps = [cropping.scale, 1] if len(frames) == 2 else [1]  # An input's pixel is `scale` of its target's.
+        fields = self._uncropped(frames) if is_whole else self._cut_fields[: len(frames)]
+        rooms = np.array([np.subtract(at.shape[:-1], each.shape[1:]) for at, each in zip(frames, fields, strict=True)])
         if rooms.min() < 0:
             raise UserError(
                 f"'{self._parts[0].name(places[0])}' is too small for a crop of "
@@ -126,17 +133,39 @@ class Patches(TrainingSet):
         rooms //= np.array(steps)[:, None]
         if cropping.paired:
             rooms = rooms.min(axis=0, keepdims=True)
-        corners = np.broadcast_to(draws.randint(rooms + 1) if is_random else rooms // 2, (len(frames), rooms.shape[1]))
+        fixed = rooms * 0 if is_whole else rooms // 2  # Papers cut off the far edges, for the scale to divide a side.
+        corners = np.broadcast_to(draws.randint(rooms + 1) if is_random else fixed, (len(frames), rooms.shape[1]))
         quarters = 1 if len(set(self.item_shape[1:])) == 1 else 2  # A rectangle takes only half turns.
         turns = quarters * draws.randint(4 // quarters) if is_random and cropping.turns else 0
         crops = [
             np.rot90(field.crop(frame, corner * step), turns)
             for frame, corner, step, field in zip(frames, corners, steps, fields, strict=True)
         ]
-        if len(crops) == 1 and cropping.scale > 1:
-            is_bicubic = cropping.degradation == "bicubic"
-            crops.append(shrink(crops[0], cropping.scale) if is_bicubic else degrade(crops[0], cropping.scale, draws))
-        return crops
+        sharpened = [sharpen(crops[0])] if cropping.sharpens else []
+        if len(crops) == 1 and cropping.input:
+            crops.append(self._degraded([crops[0], *sharpened][-1], draws))
+        return crops + sharpened
+
+    def _has_own_input(self, place: int, draws: Draws | None) -> bool:
+        """Scores use a real input wherever there is one."""
+        degradation = self._cropping.degradation
+        if len(self._parts) == 1 or degradation.is_clean:
+            return True
+        return self._parts[1].has(place) and (draws is None or draws.rand() >= degradation.share)
+
+    def _uncropped(self, frames: list[np.ndarray | StoredFrame]) -> list[Field]:
+        scale = self._cropping.scale
+        lengths = [np.array(frame.shape[:-1]) // step for frame, step in zip(frames, [scale, 1], strict=False)]
+        size = np.min(lengths, axis=0).clip(max=LONGEST_SIDE // scale if self.is_images else None)
+        fields = zip(self._cut_fields[: len(frames)], [scale, 1], strict=False)
+        return [replace(each, shape=(each.shape[0], *(size * step).tolist())) for each, step in fields]
+
+    def _degraded(self, target: np.ndarray, draws: Draws) -> np.ndarray:
+        cropping = self._cropping
+        if not getattr(cropping.target, "has_alpha", False):
+            return degrade(target, cropping.scale, cropping.degradation, draws)
+        colours = degrade(target[..., :-1], cropping.scale, cropping.degradation, draws)
+        return np.dstack([colours, shrink(target[..., -1:], cropping.scale)])
 
     def _read(self, part: Selection, place: int, seed: int) -> np.ndarray | StoredFrame:
         frame, size = part.column.read(part.rows[place], seed), self.item_shape[1:]
