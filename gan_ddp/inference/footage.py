@@ -1,7 +1,8 @@
 """A video through a function of its frames, one at a time. Its sound, timing and colour tags stay as they are."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -66,14 +67,13 @@ class Footage:
                 else:
                     console.warn(f"A track of subtitles of {self._path} does not fit a {self.suffix}, and is left out.")
             with console.progress(f"Frames of {self._path.name}", video.frames or _frames_in(source, video)) as task:
-                for packet in source.demux():
-                    if packet.stream.index == video.index:
-                        for frame in packet.decode():
-                            out.mux(stream.encode(self._changed(frame, stream)))
-                            task.advance()
-                    elif packet.stream.index in copies and packet.size:
-                        packet.stream = copies[packet.stream.index]
-                        out.mux(packet)
+                for each in _from_zero(source, video, copies):
+                    if isinstance(each, av.Packet):
+                        each.stream = copies[each.stream.index]
+                        out.mux(each)
+                    else:
+                        out.mux(stream.encode(self._changed(each, stream)))
+                        task.advance()
             out.mux(stream.encode())
 
     @contextmanager
@@ -133,9 +133,24 @@ class Footage:
         packed = _FORMATS[pixels.shape[2], pixels.itemsize][0]
         result = av.VideoFrame.from_ndarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels, packed)
         result = _converted(result, self._format, _matrix(self._first), codec.color_range, codec.width, codec.height)
-        result.pts = frame.best_effort_timestamp if frame.pts is None else frame.pts
-        result.time_base, result.duration = frame.time_base, frame.duration
+        result.pts, result.time_base, result.duration = frame.pts, frame.time_base, frame.duration
         return result
+
+
+def _from_zero(source: Any, video: Any, copied: Container[int]) -> Iterator[Any]:
+    """The video's frames and the packets of the `copied` streams. A broadcast's clock does not start at zero."""
+    start, earliest = Fraction(max(source.start_time or 0, 0), 10**6), None
+    for packet in source.demux():
+        shift = round(start / (packet.stream.time_base or 1))
+        if packet.stream.index == video.index:
+            for frame in packet.decode():  # AVI has no times for frames that are stored out of order.
+                times = [time - shift for time in [frame.best_effort_timestamp] if time is not None]
+                frame.pts = max([*times, *([] if earliest is None else [earliest])], default=0)
+                earliest = frame.pts + (1 if times else frame.duration or 1)
+                yield frame
+        elif packet.stream.index in copied and packet.size:
+            packet.pts, packet.dts = (None if time is None else time - shift for time in (packet.pts, packet.dts))
+            yield packet
 
 
 def _frames_in(source: Any, video: Any) -> int:

@@ -124,7 +124,8 @@ class Retoucher:
         return self.restores or self.made is self.given or (is_known and self.made.bands == self.given.bands)
 
     def _info(self, page: DeepImage, keeps_units: bool) -> dict[str, object]:
-        info = page.info | {"dpi": [float(each) * self.net.scale for each in page.info.get("dpi") or ()]}
+        dpi = page.info.get("dpi") or ()  # Pillow gives 1 for a TIFF that has none.
+        info = page.info | {"dpi": [float(each) * self.net.scale for each in dpi if min(dpi) > 1]}
         axes = page.info.get("axes") if keeps_units else None
         return (
             info | {"axes": axes or getattr(self.made, "axes", None)} | ({} if self.restores else {"icc_profile": None})

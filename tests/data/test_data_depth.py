@@ -210,3 +210,11 @@ def test_a_packed_12_bit_file_keeps_its_scale_beside_16_bit_ones(tmp_path):
     save(tmp_path, [np.uint16(RAMP * 4095)], bitspersample=12, photometric="minisblack")
     Image.fromarray(np.uint16(RAMP * 65535)).save(tmp_path / "1.png")
     assert_shows(shown(tmp_path), [RAMP, RAMP])
+
+
+def test_deep_colours_keep_their_precision_in_every_format(tmp_path):
+    samples = np.uint16(COLOURS * 65000) + 3
+    files = {"a.ppm": b"P6 16 16 65535\n" + samples.astype(">u2").tobytes(), "b.png": imagecodecs.png_encode(samples)}
+    files["c.jp2"] = imagecodecs.jpeg2k_encode(samples, reversible=True)
+    for image in shown(write_files(tmp_path, files)):
+        assert np.array_equal((image.permute(1, 2, 0) * 257).round(), samples)

@@ -275,6 +275,19 @@ def test_a_video_keeps_its_sound_timing_and_colours(folder, name, matrix, option
         assert abs((seen[0, :, 2, -2] + 1) * 127.5 - torch.tensor(wanted)).max() <= 3
 
 
+@pytest.mark.parametrize("name", ["a.avi", "a.ts"])
+def test_older_containers_give_every_frame_from_time_zero(folder, name):
+    with av.open(folder / name, "w") as out:
+        video = out.add_stream("libx264", 25, width=32, height=16)
+        for number in range(20):
+            out.mux(video.encode(av.VideoFrame.from_ndarray(np.full((16, 32, 3), 10 * number, np.uint8), "rgb24")))
+        out.mux(video.encode())
+    with av.open(result(as_model(Watching()), folder / name)) as made:
+        frames = list(made.decode(video=0))
+    assert frames[0].time < 0.1 and np.diff([frame.time for frame in frames]) == pytest.approx([0.04] * 19)
+    assert [round(frame.to_ndarray(format="rgb24").mean() / 10) for frame in frames] == list(range(20))
+
+
 def test_bad_files_and_long_names_stop_nothing(folder, tmp_path):
     write_video(whole := tmp_path / "whole.mp4", 1)
     (folder / "cut.mp4").write_bytes(whole.read_bytes()[:500])

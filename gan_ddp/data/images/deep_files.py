@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -11,6 +12,7 @@ from gan_ddp.data.images.samples import DeepImage
 from gan_ddp.data.limits import check_image
 
 TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
 _PNG_HEADER = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _DEEP_COLOUR = (b"\x10\x02", b"\x10\x04", b"\x10\x06")  # A PNG's depth and colour type.
 
@@ -32,6 +34,8 @@ def open_deep(raw: RawImage | DeepImage) -> RawImage | DeepImage:
         return open_deep(open_tiff(raw))
     if raw.startswith(_PNG_HEADER) and raw[24:26] in _DEEP_COLOUR:
         return _open_png(raw)
+    if raw.startswith((*_JPEG_2000, b"P6")) and (deep := _open_deep_colours(raw)) is not None:
+        return deep
     return raw if raw.startswith(b"\xff\xd8") else open_deep(open_upright(raw, None))
 
 
@@ -75,3 +79,22 @@ def _open_png(data: bytes) -> DeepImage:
         header = open_header(data)
         check_image(header.width, header.height, 2 * len(header.getbands()))
         return DeepImage.of_pixels(imagecodecs.png_decode(data), header.info).upright()
+
+
+def _open_deep_colours(data: bytes) -> DeepImage | None:
+    """Likewise for PPM and JPEG 2000. None if Pillow loses nothing."""
+    import imagecodecs
+
+    with explaining_damage():
+        if (header := open_header(data)).mode not in ("RGB", "RGBA"):
+            return None
+        check_image(header.width, header.height, 8)
+        tile: Any = header.tile[0]
+        if header.format != "PPM":
+            samples = imagecodecs.jpeg2k_decode(data)
+        elif tile.codec_name == "ppm" and (white := tile.args[-1]) > 255:
+            samples = np.frombuffer(data, ">u2", 3 * header.width * header.height, tile.offset) * (65535 / white)
+            samples = samples.round().astype(np.uint16).reshape(header.height, header.width, 3)
+        else:
+            return None
+        return DeepImage.of_pixels(samples, header.info) if samples.itemsize > 1 else None
