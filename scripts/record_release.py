@@ -26,6 +26,7 @@ COMMANDS = {
     "cycle": "--config cyclegan data.source=photos data.inputs=maps task.pool=2 model.args.width=1 model.args.blocks=1",
     "upscale": f"--config esrgan data.source=photos {NO_BACKBONE} task.scale=2 model.args.width=2 model.args.blocks=1",
     "autoencode": f"--config autoencoder_kl data.source=photos {NO_BACKBONE} {AUTOENCODER}",
+    "deep": "data.source=scans model.args.width=2 model.args.hidden=4",
     "inpainting": f"data.source=photos {INPAINTING} model.args.width=2",
 }
 
@@ -41,6 +42,10 @@ def write_photos() -> None:
         for side, resample in [("photos", Image.Resampling.BICUBIC), ("maps", Image.Resampling.NEAREST)]:
             (folder := Path(side, "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
             coarse.resize((24, 20), resample).save(folder / f"{number}.png")
+        Path("scans").mkdir(exist_ok=True)
+        Image.fromarray(np.random.default_rng(number).integers(7000, 7900, (16, 16), np.uint16)).save(
+            f"scans/{number}.png"
+        )
     for side in ("photos", "maps"):
         Path(side, "a", "broken.png").write_text("Not an image.")
 
@@ -49,7 +54,7 @@ def record(task: str, command: str) -> None:
     """A run at step 2, its export and a picture from it, and the weights that it reaches at step 4."""
     run(f"train {command} {COMMON} train.steps=2 run.dir={task}/run")
     run(f"export {task}/run --out {task}/model.safetensors --trust-code")
-    if task == "generate":
+    if task in ("generate", "deep"):
         run(f"sample {task}/run --seeds 5 --out {task}/picture")
     elif task != "inpainting":
         run(f"apply {task}/run maps/a/0.png --out {task}/picture")

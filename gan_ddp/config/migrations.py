@@ -24,6 +24,8 @@ _FIRST_SECTIONS = Config.model_fields.keys() - {"task"}
 def migrate_checkpoint(state: dict[str, Any], path: Path) -> dict[str, Any]:
     if state["format_version"] < 3:
         state["config"] = escaped(_migrate_config(state["config"]))
+        if state["data"].get("input_shape") is None:  # Then the task makes them from the targets.
+            state["data"]["input_value_ranges"] = state["data"].get("value_ranges", {})
         if state["config"].get("task", {"name": "generate"})["name"] != "generate":
             state["data"]["history"] = _trained_files(path.parent.parent, state["data"].get("fingerprint"))
     return state

@@ -172,7 +172,7 @@ def _report(data: TrainingSet) -> None:
         console.say(f"Bands    All {target.bands} channels are kept as they are{mirrored}{colours}")
     if of_targets:
         console.say(f"Scale    {stated(of_targets)}")
-    if of_inputs and of_inputs is not of_targets:
+    if of_inputs and of_inputs != of_targets:
         console.say(f"Scale    {stated(of_inputs, 'data.input_value_range')}")
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 from gan_ddp import UserError, load_dataset
 from gan_ddp.cli import prepare
-from gan_ddp.data import open_data, open_pairs
+from gan_ddp.data import open_crops, open_data, open_pairs
 from gan_ddp.data.loading import data_config
 from gan_ddp.distributed.group import Group
 
@@ -194,6 +194,13 @@ def test_each_side_of_pairs_has_a_scale_that_its_val_folder_shares(tmp_path, cac
     other = load_dataset(tmp_path / "train/scans", 16, input_value_range=[0, 5], **options)
     assert_shows(other[0], [mask / 5, RAMP])
     assert other.fingerprint != data.fingerprint
+
+
+def test_an_upscalers_inputs_take_the_scale_of_its_targets(tmp_path):
+    keys = {"source": save(tmp_path / "HR", [np.float32(RAMP * 300 - 40)]), "resolution": 16}
+    config = data_config(**keys, inputs=save(tmp_path / "LR", [np.float32(RAMP * 300 - 40)[::2, :8]]))
+    given, target = open_crops(config, Group(), None, 2)[0]
+    assert torch.equal(given[0], target[0, ::2, :8])
 
 
 def test_an_own_data_set_has_one_scale_too():

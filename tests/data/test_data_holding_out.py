@@ -75,7 +75,7 @@ def test_the_share_survives_added_files_renames_and_copies(tmp_path_factory, num
 def test_a_jpeg_with_other_tags_is_a_copy():
     save("photos", range(40), "{}.jpg"), save("photos", range(40), "{} tagged.jpg", comment="A holiday")
     data = open_crops(data_config(source="photos", resolution=16, held_out=0.3), Group())
-    trained, held = ({name[:2].strip(" .") for name in part.files()} for part in (data, data.held_out))
+    trained, held = ({stem[:2].strip() for stem in part.stems()[0]} for part in (data, data.held_out))
     assert len(held) > 3 and not trained & held
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import torch
@@ -97,3 +98,11 @@ def test_its_run_is_never_scored_on_what_it_trained_on(task, capsys):
     assert main(["train", *command, "train.steps=3", f"run.dir={task}/run", "run.changed_data=continue"]) == 0
     history = History.of(latest(Path(task, "run"))["data"]["history"])
     assert len(history.trained) + len(history.held_out) == 15 and len(history.trained) >= 11
+
+
+def test_its_run_on_deep_images_says_that_they_have_changed_and_can_go_on(capsys):
+    command = ["train", "--config", "deep/run/config.yaml", "train.steps=3"]
+    assert main(command) == 2 and "the files are the same" in capsys.readouterr().err
+    assert main([*command, "run.changed_data=continue"]) == 0
+    assert main(["sample", "deep/run", "--seeds", "5", "--out", "now"]) == 0
+    assert 7000 <= imagecodecs.imread("now/seed-000005.png").mean() <= 7900

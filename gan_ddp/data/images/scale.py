@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 from PIL import Image
@@ -15,7 +16,7 @@ from gan_ddp.data.limits import UnusableFile
 
 Ranges = Mapping[str, Range]  # By the kind of sample, such as uint16, or by that and the band, such as float/2.
 
-_BYTES = "uint8"
+_BYTES, _MOST_STATED = "uint8", 6
 _FOURTEEN_BITS = (0, 16383)
 _USUAL = [(0, 1), (-1, 1), (0, 255), (0, 1023), (0, 4095), _FOURTEEN_BITS, (0, 65535)]
 _FAINT = 1 / 6  # Values that fill less of a range are hard to see on it.
@@ -131,9 +132,9 @@ def stated(ranges: Ranges, key: str = "data.value_range") -> str:
     each = (
         f"{black:.6g} is black and {white:.6g} is white in "
         + (f"band {scale.partition('/')[2]}" if "/" in scale else f"{scale} samples")
-        for scale, (black, white) in ranges.items()
+        for scale, (black, white) in islice(ranges.items(), _MOST_STATED)
     )
-    return f"{'; '.join(each)} ({key} sets that)"
+    return f"{'; '.join(each)}{'; ...' * (len(ranges) > _MOST_STATED)} ({key} sets that)"
 
 
 def _is_faint(image: RawImage) -> bool:

@@ -90,17 +90,17 @@ def crops(config: DataConfig, dataset: Any, making: Cropping, restores: bool) ->
     """`making` says how inputs are made, if the task `restores`. The data decides its fields."""
     items, crop, leftovers = _user_items(config, dataset), sides(config.resolution), _Leftovers(config)
     scale, is_clean = making.scale, making.degradation.is_clean
-    inputs = _inputs(config, items, Framing(), config.channels) if restores else None
+    targets = _targets(config, items, Framing())
+    everything = targets["train"]()
+    inputs = _inputs(_on_the_scale_of(everything, config), items, Framing(), config.channels) if restores else None
     if restores and scale == 1 and is_clean and not inputs:
         raise UserError(
             "At a scale of 1 the inputs would equal the targets. Give your own in data.inputs, or set task.degradation "
             f"(--degradation for evaluate) to one of: {listing([name for name in PRESETS if PRESETS[name]])}."
         )
-    targets = _targets(config, items, Framing())
-    if (making.sharpens or not is_clean) and targets["train"]().column.floats is not None:
+    if (making.sharpens or not is_clean) and everything.column.floats is not None:
         raise UserError("Degrading and sharpening need images, not floats. Yield PIL or uint8 images.")
     small: dict[str, Fraction] = {}  # For each image that a crop does not fit into, the scale at which it would.
-    everything = targets["train"]()
     depth = tuple(min(each, crop[0]) for each in everything.column.depth(without_faults([everything], [])[0].rows))
     if depth and restores:
         raise UserError("The data is volumes, and this task restores only pictures. Write a task of your own.")
@@ -150,8 +150,7 @@ def crops(config: DataConfig, dataset: Any, making: Cropping, restores: bool) ->
 def results(config: DataConfig) -> Patches:
     """Whole images in `data.inputs` that are to be compared with those in `data.source`."""
     leftovers, targets = _Leftovers(config), _targets(config, None, Framing())["train"]()
-    alike = config.model_copy(update={"input_value_range": dict(targets.column.value_ranges) or None})
-    request = Request.of_inputs(alike).without(config.source)
+    request = Request.of_inputs(_on_the_scale_of(targets, config)).without(config.source)
     parts = leftovers.align([targets, open_side(request, config, Framing())["train"]()])
     leftovers.require_some(Splits(parts))
     require_fitting_sizes(parts[0], parts[1], 1, _LARGEST_SCALE)
@@ -205,6 +204,12 @@ class _Leftovers:
         resized = [part for part in parts if part.column.floats is None and not part.column.depth(part.rows)]
         sizes = [size for part in resized for place in range(len(part)) if (size := part.size(place))]
         self.notes += note_enlarging(np.array(sizes), self.config.resolution, self.config.fit)
+
+
+def _on_the_scale_of(targets: Selection, config: DataConfig) -> DataConfig:
+    """For inputs that show the same picture, so that equal values look equal."""
+    ranges = config.input_value_range or dict(targets.column.value_ranges) or None
+    return config.model_copy(update={"input_value_range": ranges})
 
 
 def _unopened(config: DataConfig) -> Origin:

@@ -102,7 +102,7 @@ class Patches(TrainingSet):
         return dict(zip(self.fields, [*stacked, labels], strict=True))
 
     def files(self) -> dict[str, tuple[str, str]]:
-        sides = zip(self._parts, ("", " (input)"), strict=False)
+        sides = zip((self.division.whole if self.division else self)._parts, ("", " (input)"), strict=False)
         return {
             name + side: (digest, "") for part, side in sides for name, digest in part.column.files(part.rows).items()
         }

@@ -34,7 +34,8 @@ def changed_files(run_dir: Path, fingerprint: str, data: TrainingSet) -> list[st
         "changed": [name for name in both if now[name][0] != before[name][0]],
         "relabelled": [name for name in both if now[name][1] != before[name][1]],
     }
-    return [f"{len(names):,} {kind}: {_some(names)}" for kind, names in kinds.items() if names]
+    found = [f"{len(names):,} {kind}: {_some(names)}" for kind, names in kinds.items() if names]
+    return found or ["the files are the same, but other settings or a newer gan_ddp read them differently"]
 
 
 def _some(names: Sequence[str]) -> str:
