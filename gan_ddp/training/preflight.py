@@ -28,7 +28,7 @@ from gan_ddp.training.ema import copy_of
 from gan_ddp.training.machine import Precision
 from gan_ddp.training.phases import Phase, plan_phases
 from gan_ddp.training.setup import Setup, build_objective
-from gan_ddp.training.splitting import Behaviour, watching_behaviour
+from gan_ddp.training.splitting import Behaviour, batch_norms_in, watching_behaviour
 from gan_ddp.training.value_ranges import Ending, Endings, check_ranges
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
@@ -91,7 +91,7 @@ def _try_copies(setup: Setup, data: TrainingSet, originals: dict[str, nn.Module]
             findings.takes_batch_means = True
             return super().mean(values)
 
-    bare = batch = trial_batch(setup, data, precision, WatchedBatch)
+    bare = batch = trial_batch(setup, data, precision, WatchedBatch, _pools_samples(setup, nets))
     with explaining_failure(lambda: batch, setup.num_classes(data)), ExitStack() as stack:
         for net in () if config.train.channels_last else nets.values():
             stack.enter_context(ordinary_layout(net))
@@ -116,9 +116,19 @@ def _has_room(precision: Precision, nets: dict[str, nn.Module]) -> bool:
     return precision.device.type != "cuda" or 3 * size < torch.cuda.mem_get_info(precision.device)[0]
 
 
-def trial_batch(setup: Setup, data: TrainingSet, precision: Precision, kind: type[Batch] = Batch) -> Batch:
+def _pools_samples(setup: Setup, nets: dict[str, nn.Module]) -> bool:
+    """Whether batch norm will see other ranks' samples. Without them, a single one may be too few for it."""
+    train, workers = setup.config.train, setup.strategy.workers
+    is_pooled = train.sync_batchnorm and workers is not None and workers.size > 1 and train.micro_batch_size != 1
+    return is_pooled and any(map(batch_norms_in, nets.values()))
+
+
+def trial_batch(
+    setup: Setup, data: TrainingSet, precision: Precision, kind: type[Batch] = Batch, pair: bool = False
+) -> Batch:
     """Its labels are the last class's, for which an embedding that is too small has no row."""
-    stored, classes = data.samples([at % len(data) for at in range(setup.shard.trial_size)]), setup.num_classes(data)
+    size, classes = 2 if pair else setup.shard.trial_size, setup.num_classes(data)
+    stored = data.samples([at % len(data) for at in range(size)])
     samples = data.to_net(stored, precision.device, precision.dtype, bool(setup.config.train.channels_last))
     return kind.of(samples | {"label": torch.full_like(samples["label"], classes - 1)}, conditional=bool(classes))
 

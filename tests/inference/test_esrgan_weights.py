@@ -178,6 +178,7 @@ def test_a_discriminators_file_is_called_that_and_gives_its_logits(kind, stored)
     torch.testing.assert_close(ours(2 * images - 1), theirs(images))
 
 
+@pytest.mark.slow
 def test_what_follows_from_the_files(stored):
     def resolved(recipe, init_from, *overrides):
         return resolve(gan_ddp.load_config(recipe, [f"run.init_from={init_from}", *overrides]), Group())

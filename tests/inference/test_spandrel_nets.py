@@ -1,6 +1,7 @@
 """Nets that spandrel's own classes saved are applied, trained and exported, and spandrel says what is right."""
 
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +32,7 @@ TINY = {
 }
 SHORT = ["task={backbone: null, perceptual: 0}", "data={resolution: 32, held_out: 0}", "eval.every=0"]
 SHORT += [
-    "train={steps: 3, batch_size: 4, device: cpu, threads: 1}",
+    "train={steps: 3, batch_size: 2, device: cpu, threads: 1}",
     "model.discriminator={name: compact, args: {width: 2}}",
 ]
 STORED = Path(__file__).parent / "stored"
@@ -72,23 +73,20 @@ def test_a_net_for_squares_of_a_multiple_takes_any_size(tmp_path):
 
 
 def train_each(folder, run, *overrides):
+    """On two ranks, each has one sample, which alone would be too few for DAT's batch norm."""
     for name in TINY:
         options = [*SHORT, f"run.init_from={folder / name}.pth", f"run.dir={folder / run / name}", *overrides]
         options += [f"data.source={folder / 'photos.npy'}", "train={precision: fp64, d_warmup_steps: 1}"]
         gan_ddp.train(gan_ddp.load_config("compact", options))
 
 
-def train_whole_and_broken(folder):
-    train_each(folder, "two")
-    train_each(folder, "resumed", "train.steps=2")
-    train_each(folder, "resumed")
-
-
 @pytest.mark.slow
 def test_two_ranks_equal_one_and_resume_and_spandrel_reads_the_result(tmp_path):
     np.save(tmp_path / "photos.npy", np.random.default_rng(0).integers(0, 256, (4, 40, 40, 3), np.uint8))
     files = {name: published(build, tmp_path / f"{name}.pth") for name, build in TINY.items()}
-    assert "No loss depended" not in Job(train_whole_and_broken, tmp_path, ranks=2).expect(0)
+    assert "No loss depended" not in Job(train_each, tmp_path, "two", "checkpoint.every=2", ranks=2).expect(0)
+    shutil.copytree(tmp_path / "two", tmp_path / "resumed", ignore=shutil.ignore_patterns("step-*3.*"))
+    assert Job(train_each, tmp_path, "resumed", ranks=2).expect(0).count("from step 2") == len(TINY)
     train_each(tmp_path, "one")
     for name, file in files.items():
         one, two, resumed = (latest(tmp_path / run / name) for run in ("one", "two", "resumed"))

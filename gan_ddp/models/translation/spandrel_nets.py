@@ -33,6 +33,7 @@ _OURS = ("resolution", "channels", "num_classes", "scale")  # A class's own argu
 _WINDOWED = {"upsampler": "pixelshuffle", "window_size": 8}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("SwinIR", "Swin2SR", "HAT", "ATD"), _WINDOWED),
+    "AuraSR": {"image_size": None, "input_image_size": None, "skip_connect_scale": 0.4},
     "DRCT": {"upsampler": "pixelshuffle"},
     "GRL": _WINDOWED
     | {"window_size": 32, "stripe_size": [64, 64], "stripe_shift": True, "anchor_window_down_factor": 4},
@@ -141,8 +142,10 @@ def _generator(name: str, channels: int, scale: int, args: dict[str, Any]) -> nn
             f"spandrel cannot build {label} at x{scale} with {args or 'its defaults'} and read it back "
             f"({type(error).__name__}: {first_line(error)}). Change its args or task.scale."
         ) from error
-    if descriptor is None or descriptor.purpose == "Inpainting":
-        raise UserError(f"spandrel does not read this {label} as a net from one image to another. Choose another.")
+    if descriptor is None:
+        raise UserError(f"spandrel would not recognise the weights of {label} with {args}. Stay nearer its defaults.")
+    if descriptor.purpose == "Inpainting":
+        raise UserError(f"{label} needs a mask beside each image. Choose an upscaler.")
     if (descriptor.scale, descriptor.output_channels) != (scale, channels):
         raise UserError(
             f"spandrel reads this {label} as x{descriptor.scale} with {descriptor.output_channels} channel(s), and the "
