@@ -200,7 +200,7 @@ def _cannot_export(what: str, error: BaseException) -> UserError:
 
 _FORMATS = {
     ".safetensors": _Format(_write_safetensors),
-    ".pth": _Format(_write_pth),
     ".onnx": _Format(_write_onnx, is_graph=True),
     ".pt2": _Format(_write_program, is_graph=True),
+    ".pth": _Format(_write_pth),
 }

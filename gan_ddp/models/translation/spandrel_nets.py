@@ -100,7 +100,8 @@ def gives_the_same(net: Callable[[Tensor], Tensor], descriptor: Any, channels: i
     for run in (lambda x: (net(2 * x - 1).clamp(-1, 1) + 1) / 2, descriptor):
         with private_randomness(0), torch.no_grad(), warnings.catch_warnings(action="ignore"):  # Some draw noise.
             results.append(run(torch.rand(1, channels, side, side)))
-    return results[0].shape == results[1].shape and torch.allclose(*results, atol=0.5 / 255)
+    ours, theirs = results
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs, atol=0.5 / 255)
 
 
 def _keywords(kind: type) -> dict[str, str]:
@@ -190,7 +191,7 @@ class SpandrelNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         x = (images + 1) / 2
         if not self._sizes.none:
-            sides = [round_up(torch.sym_max(side, self._sizes.minimum), self.stride) for side in x.shape[2:]]
+            sides: list[Any] = [round_up(torch.sym_max(side, self._sizes.minimum), self.stride) for side in x.shape[2:]]
             x = mirror_to(x, [torch.sym_max(*sides)] * 2 if self._sizes.square else sides)
         x = x if self.takes_channels_last else x.clone(memory_format=torch.contiguous_format)
         is_single = self._name in _ONE_IMAGE_A_CALL or (self._name == "SeemoRe" and not self.training)
