@@ -36,7 +36,6 @@ SHALLOW = {
     },
     "DRUNet": {"nc": [16, 32, 64, 128]},
     "ESRGAN": {"num_blocks": 1},
-    "FBCNN": {"nc": [16, 32, 64, 128]},
     "FDAT": {"num_groups": 1},
     "FFTformer": {"num_blocks": [1, 1, 1], "num_refinement_blocks": 1},
     "GRL": {"depths": [4], "num_heads_window": [3], "num_heads_stripe": [3]},
@@ -52,6 +51,7 @@ SHALLOW = {
     "SeemoRe": {"num_layers": 1},
     "Uformer": {"embed_dim": 8},
 }
+ON_REQUEST = {"GFPGAN", "LaMa"}  # One has a single size, too large for a CPU. The other needs masks, and is refused.
 TRAINING = [
     "task={backbone: null, perceptual: 0}",
     "model.discriminator={name: compact, args: {width: 4}}",
@@ -65,7 +65,7 @@ def run(*arguments: object) -> str:
     with redirect_stdout(said := io.StringIO()), redirect_stderr(said):
         status = command([*map(str, arguments)])
     if status:
-        raise UserError(said.getvalue().rpartition("error")[2].strip(": "))
+        raise UserError(said.getvalue().rpartition("error: ")[2])
     return said.getvalue()
 
 
@@ -120,7 +120,7 @@ def examine(name: str, folder: Path, cells: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=sorted(architectures()), metavar="NAME")
+    parser.add_argument("names", nargs="*", default=sorted(architectures().keys() - ON_REQUEST), metavar="NAME")
     warnings.simplefilter("ignore")
     print(f"spandrel {spandrel.__version__}, torch {torch.__version__}\n")
     print("| Net | Scale | Applied | Trains | Exported | Resumes | Replays |\n" + "|---" * 7 + "|")
