@@ -1,6 +1,6 @@
 # Real-ESRGAN's small net: G alone on Charbonnier, then against a U-Net D. It is also the recipe for spandrel's nets.
-# No paper gives its settings. D and the perceptual layers are Real-ESRGAN's, and MS-SSIM and the colour term hold
-# structure and hue in place. The patch suits every scale.
+# No paper gives its settings. D and the perceptual layers follow Real-ESRGAN, and the weights of MS-SSIM and the colour
+# term follow traiNNer-redux. They have not been tuned together. The patch suits every scale.
 task:
   name: upscale
   scale: 4
