@@ -103,7 +103,7 @@ def _as_model(net: Found) -> StoredModel:
         is_images=True,
         fit="crop",
         step=0,
-        task={"name": "upscale", "scale": scale},
+        task={"name": "upscale", "scale": scale, "backbone": "vgg16"},  # So that its perceptual score is LPIPS.
         input_shape=(inputs, side // scale, side // scale),
     )
     return StoredModel(description, net.state)
