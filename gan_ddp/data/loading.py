@@ -13,7 +13,8 @@ from gan_ddp.data.fields import Bands, Field, Label
 from gan_ddp.data.images.scale import stated
 from gan_ddp.data.sources.user_data import is_user_data
 from gan_ddp.data.training_set import TrainingSet
-from gan_ddp.data.views import opening
+from gan_ddp.data.views.crops import crops, crops_of_kind, results
+from gan_ddp.data.views.pairs import paired, unpaired
 from gan_ddp.data.views.patches import Cropping, Patches
 from gan_ddp.data.views.whole import open_whole
 from gan_ddp.distributed.group import Group
@@ -83,14 +84,14 @@ def open_pairs(config: DataConfig, group: Group, dataset: Any = None) -> Trainin
         raise UserError("data.inputs and data.side_by_side both say where the inputs are. Set one of them to null.")
     if isinstance(dataset, Patches) and dataset.input_shape is not None:  # From `load_dataset`.
         return _on_all_ranks(lambda: dataset, config, group)
-    return _without_classes(lambda: opening.pairs(config, dataset), config, group)
+    return _without_classes(lambda: paired(config, dataset), config, group)
 
 
 def open_unpaired(config: DataConfig, group: Group, dataset: Any = None) -> TrainingSet:
     """Two sets of any sizes: from two sources, from trainA and trainB in one, or from a user's pairs."""
     if config.side_by_side:
         raise UserError("data.side_by_side is for pairs. Set task.name=translate, or data.side_by_side=null.")
-    return _without_classes(lambda: opening.unpaired(config, dataset), config, group)
+    return _without_classes(lambda: unpaired(config, dataset), config, group)
 
 
 def open_crops(
@@ -110,7 +111,7 @@ def open_crops(
     if field is not None:
         if dataset is not None or is_user_data(config.source) or _pair_key(config):
             raise UserError(f"This task crops {field.kind} files. Give only data.source, as a folder or an archive.")
-        return _without_classes(lambda: opening.crops_of_kind(config, field), config, group)
+        return _without_classes(lambda: crops_of_kind(config, field), config, group)
     if isinstance(degradation, str) and degradation not in PRESETS:
         raise UserError(f"Unknown degradation '{degradation}'. {suggest(degradation, PRESETS)}")
     restores = scale > 1 or degradation not in (None, "bicubic")
@@ -129,11 +130,11 @@ def open_crops(
                 f"data.{key} is set, but this task takes crops of full-size images and has no use for it. "
                 "Leave it out, or choose another task.name."
             )
-    return _without_classes(lambda: opening.crops(config, dataset, making, restores), config, group)
+    return _without_classes(lambda: crops(config, dataset, making, restores), config, group)
 
 
 def open_results(config: DataConfig, group: Group) -> TrainingSet:
-    return _on_all_ranks(lambda: opening.results(config), config, group)
+    return _on_all_ranks(lambda: results(config), config, group)
 
 
 def _without_classes(open_here: Callable[[], TrainingSet], config: DataConfig, group: Group) -> TrainingSet:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gan_ddp.errors import UserError, require_extra, suggest
+from gan_ddp.errors import UserError, suggest
 from gan_ddp.models.backbones import build_backbone, imagenet_statistics
 from gan_ddp.models.ops.convolution import widen
 
@@ -77,7 +77,6 @@ def _unit_length(features: Tensor) -> Tensor:
 
 
 def _learned_channel_weights() -> dict[str, Tensor]:
-    require_extra("torchmetrics", "lpips", "LPIPS on 'vgg16'")
     path = distribution("torchmetrics").locate_file("torchmetrics/functional/image/lpips_models/vgg.pth")
     state = torch.load(str(path), map_location="cpu", weights_only=True)
     return {layer: state[f"lin{index}.model.1.weight"].flatten() for index, layer in enumerate(_LPIPS_LAYERS)}
