@@ -9,8 +9,8 @@ task:
   charbonnier: 1
   ms_ssim: 0.5
   color: 1
-  perceptual: 0.5
-  adversarial: 0.1
+  perceptual: 0.02
+  adversarial: 0.02
   backbone: vgg16
   layers: {conv1_2: 0.1, conv2_2: 0.1, conv3_3: 1, conv4_3: 1, conv5_3: 1}
 data: {resolution: 192, flip: true}
