@@ -38,6 +38,11 @@ def encode_pth(state: dict[str, Tensor], half: bool = False) -> bytes:
     return content.getvalue()
 
 
+def encode_safetensors(state: dict[str, Tensor], half: bool = False) -> bytes:
+    """As Hugging Face's libraries store weights."""
+    return safetensors.torch.save(_stored(state, half), {"format": "pt"})
+
+
 def _stored(state: dict[str, Tensor], half: bool) -> dict[str, Tensor]:
     # safetensors refuses tied and channels-last tensors, hence the copies.
     tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}

@@ -1,4 +1,4 @@
-"""The state dicts in an upscaler's file, out of the wrappers and prefixes that its trainer put around them."""
+"""The state dicts in a published file, out of the wrappers and prefixes that its trainer put around them."""
 
 from collections.abc import Mapping
 
@@ -42,9 +42,9 @@ def outputs_and_inputs(state: State, layer: str) -> tuple[int, int]:
     return weight.shape[0], weight.shape[1]
 
 
-def fitted(state: State, outline: nn.Module) -> State:
+def fitted(state: State, outline: nn.Module | State) -> State:
     """`state`, once it is clear that it has just the tensors of that net."""
-    expected = outline.state_dict()
+    expected = outline.state_dict() if isinstance(outline, nn.Module) else outline
     for key in sorted(expected.keys() | state.keys()):
         if key not in state or key not in expected or state[key].shape != expected[key].shape:
             raise Unusable(f"'{key}' is {'missing' if key not in state else 'not as in the published net'}.")

@@ -21,6 +21,11 @@ from gan_ddp.storage.importers.nets import Inert, Unusable
 
 _ZIP, _BINARY_PICKLE = b"PK", b"\x80"
 _OLD_TORCH_SAVE = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+# Stable Diffusion's .ckpt files name Lightning's callback.
+_BESIDE_WEIGHTS: list[Any] = [
+    argparse.Namespace,
+    (Inert, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"),
+]
 _INERT = re.compile(
     r"(training\.networks|R3GAN)\..+"
     r"|torch\.nn\.modules\.(conv\.Conv2d|linear\.Linear|container\.ModuleList)"
@@ -53,7 +58,7 @@ def load_pickle(path: Path) -> Any:
 
 def load_torch(path: Path) -> Any:
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(action="ignore"):
+        with torch.serialization.safe_globals(_BESIDE_WEIGHTS), warnings.catch_warnings(action="ignore"):
             return pickles.load_torch(path)
     except Exception as error:
         _refuse_if_named(error)
