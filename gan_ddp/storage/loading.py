@@ -1,4 +1,4 @@
-"""From a MODEL (a run folder, any trainer's checkpoint, an export or a pretrained name) to a generator."""
+"""From a MODEL (a run, any trainer's file or folder, an export, `hf:OWNER/NAME` or a built-in name) to a generator."""
 
 import os
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ from gan_ddp.storage.export_file import read_export
 from gan_ddp.storage.importers.generators import read_foreign
 from gan_ddp.storage.importers.model_file import ModelFile
 from gan_ddp.storage.importers.upscalers import read_upscaler, spandrel_hint, with_discriminator
+from gan_ddp.storage.importers.vae import read_vae
+from gan_ddp.storage.published import HUB, WEIGHTS, fetch, weights_in
 from gan_ddp.storage.runs.checkpoint_file import FURTHER_NET, as_checkpoint, is_checkpoint, read_newest
 from gan_ddp.tasks.batch import Batch
 from gan_ddp.tasks.task import Task
@@ -96,9 +98,9 @@ def load_generator(
 ) -> nn.Module:
     """The averaged generator of a run folder, checkpoint, exported `.safetensors` or pretrained name.
 
-    The checkpoint may be another trainer's: see docs/importing.md. The result is in eval mode and on the CPU, and its
-    `class_names` list the labels in order. Loading runs no code from the file: a model that is built by an import
-    path needs `trust_code=True`. If you pass a `generator`, the weights are loaded into it, and it stays on its device.
+    It may be another trainer's, or `hf:OWNER/NAME`: see docs/importing.md. The result is in eval mode and on the CPU,
+    and its `class_names` list the labels in order. Loading runs no code from the file: a model that is built by an
+    import path needs `trust_code=True`. A `generator` that you pass takes the weights, and stays on its device.
     """
     if generator is None:
         return load_model(model, trust_code).generator
@@ -156,8 +158,8 @@ def names_a_model(name: str) -> bool:
     """Whether a name is meant as a MODEL, and not as a source of images."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return (path / "checkpoints").is_dir() or (path / "metrics.jsonl").exists()
-    return name in list_pretrained() or path.suffix in (".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".onnx", ".pt2")
+        return (path / "checkpoints").is_dir() or (path / "metrics.jsonl").exists() or weights_in(path) is not None
+    return name.startswith(HUB) or name in list_pretrained() or path.suffix in (*WEIGHTS, ".onnx", ".pt2")
 
 
 def read_model(model: str | os.PathLike[str]) -> StoredModel:
@@ -183,16 +185,20 @@ def read_start(init_from: str) -> StoredModel:
 
 
 def _read(model: str | os.PathLike[str]) -> StoredModel:
-    path = Path(model).expanduser()
+    path = fetch(str(model)) if str(model).startswith(HUB) else Path(model).expanduser()
     if path.is_dir() and (found := _read_run(path)):
         return found
+    path = weights_in(path) or path
     if not path.is_file() and str(model) in list_pretrained():
         path = PRETRAINED / f"{model}.safetensors"
     if path.is_dir():
-        raise UserError(f"{path} has no checkpoints/step-*.pt. Give a run folder that has saved one, or a file.")
+        raise UserError(
+            f"{path} has no checkpoints/step-*.pt, and no published weights with their configuration file. "
+            "Give a run folder that has saved one, or a file."
+        )
     if not path.exists():
         raise UserError(
-            f"There is no model at '{model}'. Give a run folder, a checkpoint, an exported .safetensors "
+            f"There is no model at '{model}'. Give a run folder, a checkpoint, an exported .safetensors, hf:OWNER/NAME "
             f"or a pretrained name ({', '.join(list_pretrained()) or 'none is installed'})."
         )
     if path.suffix in (".onnx", ".pt2"):
@@ -201,7 +207,7 @@ def _read(model: str | os.PathLike[str]) -> StoredModel:
     if (stored := next(filter(None, (read(file) for read in _READERS)), None)) is None:
         if file.metadata is not None:
             raise UserError(
-                f"{path} does not describe a model. Give a published upscaler, "
+                f"{path} does not describe a model. Give a published upscaler or VAE, "
                 f"or a file that `gan-ddp export` wrote.{spandrel_hint()}"
             )
         raise UserError(
@@ -240,4 +246,4 @@ def _read_checkpoint(file: ModelFile) -> StoredModel | None:
 
 
 # Each gives None for a file that is not its own.
-_READERS = (read_export, _read_checkpoint, read_foreign, read_upscaler)
+_READERS = (read_export, _read_checkpoint, read_vae, read_foreign, read_upscaler)

@@ -9,17 +9,29 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
-from gan_ddp.config.schema import PositiveCount
+from gan_ddp.config.schema import PositiveCount, Section
+from gan_ddp.errors import UserError
 from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.ops.convolution import widen, without_autocast
 from gan_ddp.models.ops.layers import Conv
-from gan_ddp.models.translation.autoencoder_layers import decoder, encoder
+from gan_ddp.models.translation.autoencoder_layers import Design, decoder, encoder
 from gan_ddp.models.translation.image_sizes import Resolution, checked_sides, crop_like, pad_to_multiple, round_up
 from gan_ddp.models.translation.patchgan import PatchGAN
 
 Multipliers = Annotated[Sequence[PositiveCount], Field(min_length=1)]  # Of `width`, one a level.
 Terms = dict[str, Tensor]
 _CODEBOOK_WEIGHT = 0.25
+
+
+class Published(Section):
+    """What diffusion pipelines know of a published VAE. The net applies none of it, and keeps it for its export."""
+
+    scaling_factor: float | None = None
+    shift_factor: float | None = None
+    latents_mean: list[float] | None = None
+    latents_std: list[float] | None = None
+    force_upcast: bool = True
+    sample_size: PositiveCount | list[PositiveCount] | None = None
 
 
 def build_kl(
@@ -31,12 +43,19 @@ def build_kl(
     blocks: PositiveCount = 2,
     latent_channels: PositiveCount = 4,
     attention: bool = False,
+    groups: PositiveCount | None = None,
+    quant_conv: bool = True,
+    post_quant_conv: bool = True,
+    published: Published | None = None,
 ) -> Blueprint:
     """An autoencoder with Gaussian codes, and a PatchGAN of half its width."""
     sides = checked_sides("autoencoder_kl", resolution, num_classes, multiple=2 ** (len(multipliers) - 1))
     widths = [width * factor for factor in multipliers]
+    if groups and any(each % groups for each in widths):
+        raise UserError(f"'model.args.groups' is {groups}. Give a number that divides each of the widths {widths}.")
+    design = Design(channels, widths, blocks, attention, latent_channels, groups, quant_conv, post_quant_conv)
     return Blueprint(
-        lambda: KLAutoencoder(channels, widths, blocks, attention, latent_channels),
+        lambda: KLAutoencoder(design, published),
         lambda: PatchGAN(min(sides), channels, max(width // 2, 1)),
     )
 
@@ -61,7 +80,7 @@ def build_vq(
     sides = checked_sides("vqgan", resolution, num_classes, multiple=2 ** (len(multipliers) - 1))
     widths = [width * factor for factor in multipliers]
     return Blueprint(
-        lambda: VQAutoencoder(channels, widths, blocks, attention, latent_channels, codes, unit_codes),
+        lambda: VQAutoencoder(Design(channels, widths, blocks, attention, latent_channels), codes, unit_codes),
         lambda: PatchGAN(min(sides), channels, max(width // 2, 1)),
     )
 
@@ -71,14 +90,12 @@ class Autoencoder(nn.Module):
 
     scale = 1
 
-    def __init__(
-        self, channels: int, widths: list[int], blocks: int, attention: bool, encoded: int, latent_channels: int
-    ) -> None:
+    def __init__(self, design: Design, encoded: int) -> None:
         super().__init__()
-        self.input_channels, self.latent_channels, self.stride = channels, latent_channels, 2 ** (len(widths) - 1)
-        self.encoder = encoder(channels, widths, blocks, attention, encoded)
-        self.decoder = decoder(latent_channels, widths, blocks, attention)
-        self.last = Conv(widths[0], channels, 3)
+        self.design, self.stride = design, 2 ** (len(design.widths) - 1)
+        self.input_channels, self.latent_channels = design.channels, design.latent_channels
+        self.encoder, self.decoder = encoder(design, encoded), decoder(design)
+        self.last = Conv(design.widths[0], design.channels, 3)
 
     def forward(self, images: Tensor, noise: Tensor | None = None, with_terms: bool = False) -> Any:
         """The reconstruction or, `with_terms`, that and a dict of what the losses need."""
@@ -107,8 +124,9 @@ class Autoencoder(nn.Module):
 
 
 class KLAutoencoder(Autoencoder):
-    def __init__(self, channels: int, widths: list[int], blocks: int, attention: bool, latent_channels: int) -> None:
-        super().__init__(channels, widths, blocks, attention, 2 * latent_channels, latent_channels)
+    def __init__(self, design: Design, published: Published | None = None) -> None:
+        super().__init__(design, 2 * design.latent_channels)
+        self.published = published
 
     def encode(self, images: Tensor) -> Tensor:
         """The means, N x `latent_channels` x h x w."""
@@ -125,20 +143,11 @@ class KLAutoencoder(Autoencoder):
 
 
 class VQAutoencoder(Autoencoder):
-    def __init__(
-        self,
-        channels: int,
-        widths: list[int],
-        blocks: int,
-        attention: bool,
-        latent_channels: int,
-        codes: int,
-        unit_codes: bool,
-    ) -> None:
-        super().__init__(channels, widths, blocks, attention, latent_channels, latent_channels)
+    def __init__(self, design: Design, codes: int, unit_codes: bool) -> None:
+        super().__init__(design, design.latent_channels)
         self.codes, self.unit_codes = codes, unit_codes
         bound = 1 if unit_codes else 1 / codes
-        self.codebook = nn.Parameter(torch.empty(codes, latent_channels).uniform_(-bound, bound))
+        self.codebook = nn.Parameter(torch.empty(codes, design.latent_channels).uniform_(-bound, bound))
 
     def encode(self, images: Tensor) -> Tensor:
         """The indices of the nearest codes, N x h x w."""

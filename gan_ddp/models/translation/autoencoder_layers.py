@@ -1,5 +1,7 @@
 """The encoder and the decoder that the KL and the VQ autoencoder share."""
 
+from typing import NamedTuple
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -9,50 +11,62 @@ from gan_ddp.models.ops.resampling import upsample_then_conv
 from gan_ddp.models.translation.patchgan import cancelled
 
 
-def encoder(channels: int, widths: list[int], blocks: int, attention: bool, outputs: int) -> nn.Sequential:
-    """`widths` has one entry a level. With `attention`, each block of the smallest level is followed by it."""
-    layers: list[nn.Module] = [Conv(channels, widths[0], 3)]
+class Design(NamedTuple):
+    channels: int
+    widths: list[int]  # One a level.
+    blocks: int
+    attention: bool  # After each block of the smallest level.
+    latent_channels: int
+    groups: int | None = None  # Of every norm. None: by its width.
+    quant_conv: bool = True  # The 1x1 convolutions before and after the codes.
+    post_quant_conv: bool = True
+
+
+def encoder(design: Design, outputs: int) -> nn.Sequential:
+    widths, groups = design.widths, design.groups
+    layers: list[nn.Module] = [Conv(design.channels, widths[0], 3)]
     for level, (before, width) in enumerate(zip([widths[0], *widths], widths, strict=False)):
         is_smallest = level == len(widths) - 1
-        layers += _level(before, width, blocks, attention and is_smallest)
-        layers += _middle(width) if is_smallest else [Halving(width)]
-    return nn.Sequential(
-        *layers, _group_norm(widths[-1]), nn.SiLU(), Conv(widths[-1], outputs, 3), Conv(outputs, outputs, 1)
-    )
+        layers += _level(before, width, design.blocks, design.attention and is_smallest, groups)
+        layers += _middle(width, groups) if is_smallest else [Halving(width)]
+    layers += [_group_norm(widths[-1], groups), nn.SiLU(), Conv(widths[-1], outputs, 3)]
+    return nn.Sequential(*layers, Conv(outputs, outputs, 1) if design.quant_conv else nn.Identity())
 
 
-def decoder(inputs: int, widths: list[int], blocks: int, attention: bool) -> nn.Sequential:
+def decoder(design: Design) -> nn.Sequential:
     """The encoder's mirror, with one more block a level, up to but without the last convolution."""
-    layers = [Conv(inputs, inputs, 1), Conv(inputs, widths[-1], 3), *_middle(widths[-1])]
+    inputs, widths, groups = design.latent_channels, design.widths, design.groups
+    layers: list[nn.Module] = [Conv(inputs, inputs, 1) if design.post_quant_conv else nn.Identity()]
+    layers += [Conv(inputs, widths[-1], 3), *_middle(widths[-1], groups)]
     for level, (before, width) in enumerate(zip([widths[-1], *widths[::-1]], widths[::-1], strict=False)):
         layers += [Doubling(before)] if level else []
-        layers += _level(before, width, blocks + 1, attention and not level)
-    return nn.Sequential(*layers, _group_norm(widths[0]), nn.SiLU())
+        layers += _level(before, width, design.blocks + 1, design.attention and not level, groups)
+    return nn.Sequential(*layers, _group_norm(widths[0], groups), nn.SiLU())
 
 
-def _level(inputs: int, width: int, blocks: int, attention: bool) -> list[nn.Module]:
+def _level(inputs: int, width: int, blocks: int, attention: bool, groups: int | None) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for index in range(blocks):
-        layers.append(Block(width if index else inputs, width))
-        layers += [Attention(width)] if attention else []
+        layers.append(Block(width if index else inputs, width, groups))
+        layers += [Attention(width, groups)] if attention else []
     return layers
 
 
-def _middle(width: int) -> list[nn.Module]:
-    return [Block(width, width), Attention(width), Block(width, width)]
+def _middle(width: int, groups: int | None) -> list[nn.Module]:
+    return [Block(width, width, groups), Attention(width, groups), Block(width, width, groups)]
 
 
-def _group_norm(width: int) -> nn.GroupNorm:
-    """32 groups, or as many as leave each four channels. With one, the norm would erase the image's mean colour."""
-    groups = max((count for count in range(1, min(32, width // 4) + 1) if width % count == 0), default=1)
-    return nn.GroupNorm(groups, width, eps=1e-6)
+def _group_norm(width: int, groups: int | None) -> nn.GroupNorm:
+    """By default 32 groups, or as many as leave each four channels. With one, it would erase the mean colour."""
+    usual = max((count for count in range(1, min(32, width // 4) + 1) if width % count == 0), default=1)
+    return nn.GroupNorm(groups or usual, width, eps=1e-6)
 
 
 class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, groups: int | None) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _group_norm(inputs), Conv(inputs, outputs, 3)
-        self.norm2, self.conv2 = _group_norm(outputs), Conv(outputs, outputs, 3)
+        self.norm1, self.conv1 = _group_norm(inputs, groups), Conv(inputs, outputs, 3)
+        self.norm2, self.conv2 = _group_norm(outputs, groups), Conv(outputs, outputs, 3)
         self.shortcut = nn.Identity() if inputs == outputs else Conv(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -63,9 +77,9 @@ class Block(nn.Module):
 class Attention(nn.Module):
     """One head over all the pixels. The paper's 1x1 convolutions are these matrix products."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, groups: int | None) -> None:
         super().__init__()
-        self.norm = _group_norm(width)
+        self.norm = _group_norm(width, groups)
         self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, x: Tensor) -> Tensor:
