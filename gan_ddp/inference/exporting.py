@@ -1,4 +1,4 @@
-"""A generator as one file: its weights, for gan_ddp and spandrel, or a graph, for programs that have neither."""
+"""A generator as its weights, for gan_ddp and spandrel, as another library's folder, or as a graph."""
 
 import inspect
 import io
@@ -15,9 +15,10 @@ from torch.export import ExportedProgram
 from gan_ddp import console
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.contracts import samples_of
-from gan_ddp.errors import UserError, first_line, require_extra
+from gan_ddp.errors import UserError, first_line, listing, require_extra, suggest
+from gan_ddp.inference.diffusers_folder import diffusers_files
 from gan_ddp.inference.free_sizes import export_with_free_sizes
-from gan_ddp.inference.output import output_file
+from gan_ddp.inference.output import output_file, output_folder
 from gan_ddp.inference.publishing import weights_of
 from gan_ddp.storage.description import Description
 from gan_ddp.storage.export_file import DESCRIPTION_KEY, encode_export, encode_pth
@@ -32,6 +33,11 @@ class _Format(NamedTuple):
 def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -> None:
     """The suffix of `out` chooses the format."""
     suffix, model = out.suffix.lower(), replace(model, description=_without_paths(model.description))
+    if not suffix:
+        raise UserError(
+            f"Cannot tell a format from the name '{out.name}'. End --out with one of: {', '.join(_FORMATS)}. "
+            f"For a folder, add --format {' or '.join(_FOLDER_FORMATS)}."
+        )
     is_graph = suffix in _FORMATS and _FORMATS[suffix].is_graph
     if reverse:
         if not is_graph or "reverse" not in inspect.signature(model.generator.forward).parameters:
@@ -46,6 +52,23 @@ def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -
         raise UserError(f"--half is for .safetensors and .pth. Leave it out to write {suffix}.")
     with output_file(out, _FORMATS) as file:
         _FORMATS[suffix].write(model, file, **{} if is_graph else {"half": half})
+
+
+def export_folder(model: Model, out: Path, library: str, half: bool = False) -> list[Path]:
+    """The files that `library` loads a model from. Whatever else is in `out` stays."""
+    if library not in _FOLDER_FORMATS:
+        raise UserError(f"Unknown --format '{library}'. {suggest(library, _FOLDER_FORMATS)} A file needs no --format.")
+    files = _FOLDER_FORMATS[library](model, half)
+    with output_folder(out) as folder:
+        for name, content in files.items():
+            with folder.file(name) as file:
+                file.write(content)
+    variants = {path.name for name in files for path in out.glob(f"{Path(name).stem}.*")}
+    if older := sorted(variants - files.keys()):
+        console.warn(
+            f"{out} also holds {listing(older)}, of an earlier model. Move that away, or {library} may load it."
+        )
+    return [out / name for name in files]
 
 
 def _write_safetensors(model: Model, file: BinaryIO, half: bool) -> None:
@@ -204,3 +227,5 @@ _FORMATS = {
     ".onnx": _Format(_write_onnx, is_graph=True),
     ".pt2": _Format(_write_program, is_graph=True),
 }
+# By `--format`. Each takes the model and `half`, and gives the files' contents by name or refuses the model.
+_FOLDER_FORMATS: dict[str, Callable[[Model, bool], dict[str, bytes]]] = {"diffusers": diffusers_files}
