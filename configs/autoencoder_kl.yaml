@@ -11,5 +11,8 @@ optim:
   discriminator: {name: adam, lr: 5.4e-5, betas: [0.5, 0.9]}
 train: {steps: 250000, pretrain_steps: 50000, batch_size: 12, g_first: true}
 
+# Gentler, as the net has little left to learn and much to lose.
 fine_tuning:
-  train.pretrain_steps: 0
+  task.adversarial: 0.1
+  optim.generator.lr: 1.0e-5
+  train: {steps: 20000, pretrain_steps: 0}

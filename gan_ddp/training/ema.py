@@ -1,6 +1,6 @@
 """The averaged generator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ class AveragedGenerator:
 
     `exercise(net)` runs a generator on typical inputs, so that batch norm and spectral norm can be measured for the
     averaged weights. Without it, they keep the live net's statistics. `spare` is a copy of G to keep the average in.
+    G's `frozen` weights are copied instead, so that not a bit of them changes.
     """
 
     def __init__(
@@ -31,15 +32,19 @@ class AveragedGenerator:
         rampup: float | None = 0.05,
         exercise: Callable[[nn.Module], object] | None = None,
         spare: nn.Module | None = None,
+        frozen: Iterable[Tensor] = (),
     ) -> None:
         self._live, self._batch_size, self._rampup, self.exercise = unwrap(generator), batch_size, rampup, exercise
         self._half_lives = half_life_images, final_half_life_images
-        # Its buffers are stale until `calibrate` has run.
+        # Its buffers and frozen weights are stale until `calibrate` has run.
         self.net = (copy_of(self._live) if spare is None else spare).eval().requires_grad_(False)
         self._start_from_live()
+        pairs = list(zip(self.net.parameters(), self._live.parameters(), strict=True))
+        copied = set(map(id, frozen))
+        self._frozen = [pair for pair in pairs if id(pair[1]) in copied]
         self._averages, self._weights = (
-            [local_part(each) if is_sharded(each) else each for each in net.parameters()]
-            for net in (self.net, self._live)
+            [local_part(each) if is_sharded(each) else each for each in side]
+            for side in zip(*(pair for pair in pairs if id(pair[1]) not in copied), strict=True)
         )
         self._calibrated = False
 
@@ -71,20 +76,20 @@ class AveragedGenerator:
 
     def calibrate(self) -> None:
         if not self._calibrated:
-            self._take_live_buffers()
+            self._take_unaveraged()
             if self.exercise and not self.is_calibrated:
                 calibrate(self.net, self.exercise)
             self._calibrated = True
 
     @torch.no_grad()
-    def _take_live_buffers(self) -> None:
-        for ours, theirs in zip(self.net.buffers(), self._live.buffers(), strict=True):
+    def _take_unaveraged(self) -> None:
+        for ours, theirs in (*zip(self.net.buffers(), self._live.buffers(), strict=True), *self._frozen):
             ours.copy_(theirs)
 
     def state_dict(self) -> dict[str, Any]:
         """With the live net's statistics, unless it has been calibrated since the last update."""
         if not self._calibrated:
-            self._take_live_buffers()
+            self._take_unaveraged()
         return self.net.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
