@@ -113,7 +113,8 @@ def _average(setup: Setup, data: TrainingSet, generator: nn.Module, spare: nn.Mo
     # Not a rank's share of the batch, or the average's statistics would depend on the number of ranks.
     exercise = TypicalInputs(probe, bool(setup.num_classes(data)), train.micro_batch_size or train.batch_size)
     kind = ShardedAverage if setup.strategy.shards_weights else AveragedGenerator
-    return kind(generator, train.batch_size, **dict(setup.config.ema), exercise=exercise, spare=spare)
+    frozen = [weight for weight in generator.parameters() if not weight.requires_grad]
+    return kind(generator, train.batch_size, **dict(setup.config.ema), exercise=exercise, spare=spare, frozen=frozen)
 
 
 def _strategy_setup(

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gan_ddp import console
@@ -60,11 +61,11 @@ def _resumed(stored: dict[str, Any], config: Config, request: Request) -> Config
         shape = {key: value for key, value in stored["data"].items() if key in _SHAPE}
         task = {key: value for key, value in stored.get("task", {}).items() if key in _SHAPING}
         followed = {
-            "run": {"init_from": stored["run"]["init_from"]},
+            "run": {key: value for key, value in stored["run"].items() if key in ("init_from", "freeze")},
             "model": stored["model"],
             "task": task,
             "data": shape,
-            "train": {"d_warmup_steps": stored["train"].get("d_warmup_steps", 0)},
+            "train": {key: stored["train"].get(key, 0) for key in ("pretrain_steps", "d_warmup_steps")},
         }
         recipe = resumed.run.recorded_recipe
         config = request.resolve(Inherited(recipe if recipe in list_recipes() else None, [followed]))
@@ -119,7 +120,27 @@ def _of_model(config: Config, request: Request, own_generator: bool) -> Inherite
     if inherited.settings:
         recipe = f", and the recipe {inherited.recipe}" if inherited.recipe else ""
         console.say(f"The nets and their size follow from {config.run.init_from}{recipe}, unless you have set them.")
-    return replace(inherited, settings=[*inherited.settings, _fitted_to(stored, request.resolve(inherited))])
+    for defaults in (partial(_keeping_latents, own_generator=own_generator), _fitted_to):
+        inherited = replace(inherited, settings=[*inherited.settings, defaults(stored, request.resolve(inherited))])
+    return inherited
+
+
+def _keeping_latents(stored: StoredModel, config: Config, own_generator: bool) -> dict[str, Any]:
+    """Other models were trained on a published VAE's codes. With other arguments, those are lost anyway."""
+    model, net = stored.description, config.model.of("generator")
+    is_same = own_generator or (net.name, net.args | {"published": None}) == (
+        model.name,
+        model.args | {"published": None},
+    )
+    if model.name != "autoencoder_kl" or model.args.get("published") is None or not is_same:
+        return {}
+    # Where D has to warm up, the decoder goes first: a launch of a few minutes would otherwise leave it as it was.
+    alone = {"train": {"pretrain_steps": _warm_up(config.train.steps)}} if stored.discriminator is None else {}
+    return {"run": {"freeze": ["generator.encoder"]}, "data": {"channels": model.channels}, **alone}
+
+
+def _warm_up(steps: int) -> int:
+    return min(math.ceil(_WARM_UP_SHARE * steps), steps // 2, _LONGEST_WARM_UP)
 
 
 def _fitted_to(stored: StoredModel, config: Config) -> dict[str, Any]:
@@ -127,8 +148,7 @@ def _fitted_to(stored: StoredModel, config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     is_adversarial = config.task.arguments.get("adversarial") != 0 and config.loss.terms.get("adversarial") != 0
     if stored.discriminator is None and is_adversarial:  # A random D's gradients would spoil what G has learnt.
-        steps = max(config.train.steps - config.train.pretrain_steps, 0)
-        settings["train"] = {"d_warmup_steps": min(math.ceil(_WARM_UP_SHARE * steps), steps // 2, _LONGEST_WARM_UP)}
+        settings["train"] = {"d_warmup_steps": _warm_up(max(config.train.steps - config.train.pretrain_steps, 0))}
     if _is_published_upscaler(model := stored.description) and config.task.name == "upscale":
         is_vgg = (model.discriminator or {}).get("args", {}).get("discriminator") == "vgg"
         multiple = 24 if config.task.arguments.get("scale") == 3 else 8
