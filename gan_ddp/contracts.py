@@ -50,9 +50,10 @@ class Observing(Protocol):
 
 
 class Autoencoder(Protocol):
-    """G, under the task `autoencode`, if it is to have the zoo's terms. Any other G is called as `G(images)`.
+    """G, under the task `autoencode`, if it takes `with_terms`. Any other G is called as `G(images)`.
 
-    Its dict holds "last_input" and any of "kl", "commitment" and "indices". One with `codes` is given no noise.
+    Either gives a dict with any of "kl", "commitment" and "indices". One with `codes` is given no noise. With
+    "last_input" in the dict, the optional `last_weight_gradient` takes the place of autograd's.
     """
 
     def __call__(self, images: Tensor, noise: Tensor | None, with_terms: bool) -> tuple[Tensor, dict[str, Tensor]]: ...
@@ -187,7 +188,9 @@ def has_style_space(generator: Any) -> bool:
 
 
 def is_autoencoder(generator: Any) -> bool:
-    return hasattr(generator, "last_weight_gradient")
+    if hasattr(generator, "last_weight_gradient") or callable(getattr(generator, "code_shape", None)):
+        return True
+    return inspect.ismethod(generator.forward) and "with_terms" in inspect.signature(generator.forward).parameters
 
 
 def needs_batch_mean(loss: object) -> bool:
