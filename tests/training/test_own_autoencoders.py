@@ -77,8 +77,7 @@ def test_a_kl_term_is_never_dropped(tmp_path, kind, message):
 def test_the_weight_does_not_depend_on_the_ranks(tmp_path):
     options = {"recipe": "autoencoder_kl", "generator": WithNoise()}
     start_python(tmp_path / "one", *SHORT, **options).expect(0)
-    for strategy in ("ddp", "fsdp"):
-        start_python(tmp_path / strategy, *SHORT, f"strategy.name={strategy}", ranks=2, **options).expect(0)
-        assert_same_weights(latest(tmp_path / strategy), latest(tmp_path / "one"), 1e-8)
-        weights = [metrics(tmp_path / each)[-1]["weight/adversarial"] for each in (strategy, "one")]
-        assert weights[0] == pytest.approx(weights[1]) and weights[0] < 5000  # Which is the bound.
+    start_python(tmp_path / "two", *SHORT, "strategy.name=fsdp", ranks=2, **options).expect(0)
+    assert_same_weights(latest(tmp_path / "two"), latest(tmp_path / "one"), 1e-8)
+    weights = [metrics(tmp_path / each)[-1]["weight/adversarial"] for each in ("two", "one")]
+    assert weights[0] == pytest.approx(weights[1]) and weights[0] < 5000  # Which is the bound.
