@@ -40,6 +40,7 @@ def introduce(setup: Setup, data: TrainingSet, findings: Findings, loop: Loop) -
         f"{'x'.join(map(str, data.item_shape))}{classes}{summary}",
         f"Model    {' and '.join(names)}: {', '.join(sizes)}",
         *([f"Terms    {', '.join(terms)}"] if findings.terms else []),
+        *([f"Frozen   {', '.join(config.run.freeze)} (run.freeze)"] if config.run.freeze else []),
         f"Machine  {loop.group.size} rank(s) on {setup.precision.device.type}, {config.strategy.name}, "
         f"{setup.precision.name}, batch {config.train.batch_size}",
         *([f"Split    Another split of the batch would change {'; '.join(split)}"] if split else []),
