@@ -1,6 +1,7 @@
 """`autoencoder_kl` as the folder that diffusers' `AutoencoderKL.from_pretrained` reads."""
 
 import json
+from typing import Any
 
 from torch import nn
 
@@ -37,7 +38,7 @@ def _config_of(net: KLAutoencoder, side: int) -> DiffusersConfig:
             f"This net's norms have {groups} groups, and diffusers has one count for all. "
             f"Train with model.args.groups={groups[0]}, or: {_OTHERWISE}"
         )
-    settings = {"sample_size": side} | (net.published or Published()).model_dump(exclude_none=True)
+    settings: dict[str, Any] = {"sample_size": side} | (net.published or Published()).model_dump(exclude_none=True)
     config = DiffusersConfig(
         in_channels=design.channels,
         out_channels=design.channels,
