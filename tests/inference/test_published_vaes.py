@@ -242,6 +242,7 @@ def encoder_bits(state):
 def test_tuning_leaves_every_bit_of_the_encoder(tmp_path):
     folder, run = saved(net := vae(**SETTINGS), tmp_path / "vae"), tmp_path / "run"
     base = [*SHORT, f"run.init_from={folder}", "optim.generator={name: adamw, lr: 1e-3}", "train.precision=fp64"]
+    base += ["ema={rampup: null, half_life_images: 16}"]  # As late in a run, where the average is no copy.
     checkpoint = train(run, "strategy.name=fsdp", ranks=2, base=base)
     assert not any(key.startswith("encoder") for key in checkpoint["strategy"]["optimizers"]["generator"])
     assert "loss/d" in metrics(run)[-1] and "loss/kl" not in metrics(run)[-1]
