@@ -24,11 +24,20 @@ _FIRST_SECTIONS = Config.model_fields.keys() - {"task"}
 def migrate_checkpoint(state: dict[str, Any], path: Path) -> dict[str, Any]:
     if state["format_version"] < 3:
         state["config"] = escaped(_migrate_config(state["config"]))
+        if "generator" in state.get("supplied", {}) or ":" in state["config"]["model"]["name"]:
+            _drop_usual_code_weights(state["config"].get("task", {}))
         if state["data"].get("input_shape") is None:  # Then the task makes them from the targets.
             state["data"]["input_value_ranges"] = state["data"].get("value_ranges", {})
         if state["config"].get("task", {"name": "generate"})["name"] != "generate":
             state["data"]["history"] = _trained_files(path.parent.parent, state["data"].get("fingerprint"))
     return state
+
+
+def _drop_usual_code_weights(task: dict[str, Any]) -> None:
+    """A user's autoencoder must now give the terms that have a weight set. Unset, they weigh the same."""
+    for key, usual in {"kl": 1e-6, "commitment": 1}.items():
+        if task.get("name") == "autoencode" and task.get(key) == usual:
+            del task[key]
 
 
 def _trained_files(run: Path, fingerprint: str | None) -> dict[str, str] | None:

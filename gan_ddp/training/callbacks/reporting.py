@@ -94,4 +94,5 @@ def _score(name: str, metrics: dict[str, float]) -> str:
 
 def _summary(metrics: dict[str, float]) -> str:
     losses = [f"{name} {value:.3f}" for name, value in metrics.items() if name.startswith("loss/")]
-    return "  ".join([f"{metrics['images_per_second']:,.0f} images/s", *losses])
+    speed = metrics["images_per_second"]
+    return "  ".join([f"{speed:,.{0 if speed >= 10 else 2}f} images/s", *losses])
