@@ -132,6 +132,9 @@ class DataConfig(Section):
     label_maps: Literal["auto", "inputs", "targets", "both", "neither"] = "auto"
     jitter: Annotated[float, Field(strict=True, ge=1, le=4)] = 1.0
     held_out: Annotated[float, Field(strict=True, ge=0, lt=1)] = 0.05
+    # For sound.
+    sample_rate: Annotated[PositiveCount, Field(ge=1000, le=768_000)] = 22_050
+    segment: Annotated[PositiveCount, Field(le=2**24)] = 8192
 
     @field_validator("value_range", "input_value_range", mode="before")
     @classmethod

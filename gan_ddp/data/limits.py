@@ -32,6 +32,7 @@ def too_many_pixels() -> UnusableFile:
 def check_file(size: int, limit: int = MAX_BYTES) -> None:
     if size > limit:
         raise UnusableFile(f"its size, {decimal(size)}, is over the limit of {decimal(limit)}")
+    _wait_if_large(size)
 
 
 def read_file(path: Path) -> bytes:
@@ -46,6 +47,10 @@ def check_image(width: int, height: int, bytes_a_pixel: int) -> None:
         raise UnusableFile(
             f"it is too large: its {width}x{height} pixels take {decimal(size)}, over the limit of {decimal(MAX_BYTES)}"
         )
+    _wait_if_large(size)
+
+
+def _wait_if_large(size: int) -> None:
     if size > _LARGE_BYTES and (turn := _turn.get()) is not None:
         turn.enter_context(_large_image)
 

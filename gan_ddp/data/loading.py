@@ -10,9 +10,10 @@ from gan_ddp import console
 from gan_ddp.config.schema import DataConfig, Resolution, sides, simplest, spelled
 from gan_ddp.data.fields import Bands, Field
 from gan_ddp.data.images.scale import stated
+from gan_ddp.data.sound.mel import Mel
 from gan_ddp.data.sources.user_data import is_user_data
 from gan_ddp.data.training_set import TrainingSet
-from gan_ddp.data.views import opening
+from gan_ddp.data.views import clips, opening
 from gan_ddp.data.views.patches import Degradation, Patches
 from gan_ddp.data.views.whole import open_whole
 from gan_ddp.distributed.group import Group
@@ -125,6 +126,11 @@ def open_crops(
     return _without_classes(lambda: opening.crops(config, dataset, scale, degradation, turns), config, group)
 
 
+def open_clips(config: DataConfig, group: Group, dataset: Any, mel: Mel, peaks: clips.Peaks | None) -> TrainingSet:
+    """Segments of recordings with their mels, which are those of `data.inputs` if that is set."""
+    return _on_all_ranks(lambda: clips.clips(config, dataset, mel, peaks), config, group)
+
+
 def _without_classes(open_here: Callable[[], TrainingSet], config: DataConfig, group: Group) -> TrainingSet:
     if config.conditional:
         raise UserError("Tasks from images to images take no class labels. Set data.conditional=false.")
@@ -153,7 +159,7 @@ def _report(data: TrainingSet) -> None:
         console.say(statement)
     if skipped := data.skipped:
         rest = "\n`gan-ddp prepare` lists them all." * (len(skipped) > _MOST_NAMED)
-        console.warn(f"Skipped {len(skipped):,} unusable image(s):{list_some(skipped, _MOST_NAMED)}{rest}")
+        console.warn(f"Skipped {len(skipped):,} unusable {data.target.noun}(s):{list_some(skipped, _MOST_NAMED)}{rest}")
     of_targets, of_inputs = (data.fields.get(name, data.target).value_ranges for name in ("target", "input"))
     if isinstance(target := data.target, Bands) and target.bands > 1:
         colours = "" if target.bands == 3 else "; data.channels=3 takes colours from them"

@@ -19,6 +19,8 @@ from gan_ddp.errors import UserError, first_line, require_extra
 from gan_ddp.inference.free_sizes import export_with_free_sizes
 from gan_ddp.inference.output import output_file
 from gan_ddp.inference.publishing import weights_of
+from gan_ddp.inference.vocoder_files import write_own_format
+from gan_ddp.models.audio.vocoder import Vocoder
 from gan_ddp.storage.description import Description
 from gan_ddp.storage.export_file import DESCRIPTION_KEY, encode_export, encode_pth
 from gan_ddp.storage.loading import Model
@@ -44,6 +46,8 @@ def export(model: Model, out: Path, half: bool = False, reverse: bool = False) -
         model = Model(_Reversed(model.generator), description, model.device)
     if half and is_graph:
         raise UserError(f"--half is for .safetensors and .pth. Leave it out to write {suffix}.")
+    if suffix == ".pth" and isinstance(model.generator, Vocoder):
+        return write_own_format(model, out, half)
     with output_file(out, _FORMATS) as file:
         _FORMATS[suffix].write(model, file, **{} if is_graph else {"half": half})
 
@@ -150,7 +154,7 @@ def _trace(model: Model) -> tuple[ExportedProgram, list[str]]:
         if not getattr(net, "is_convolutional", True):  # A graph would keep the branches that one size takes.
             console.warn(f"This net's graph takes one image of {'x'.join(map(str, model.input_shape[1:]))} only.")
             return torch.export.export(net, (example["inputs"][:1],)), [*example]
-        if net is model.generator and not model.from_noise:
+        if net is model.generator and not model.from_noise and len(model.input_shape) == 3:
             return export_with_free_sizes(net, model.input_shape[0], getattr(net, "stride")), [*example]  # noqa: B009
         shapes = (sizes,) if model.own_task is not None else sizes
         return torch.export.export(net, tuple(example.values()), dynamic_shapes=shapes), [*example]
@@ -185,7 +189,8 @@ def _write_onnx(model: Model, file: BinaryIO) -> None:
         )
     except torch.onnx.OnnxExporterError as error:
         raise _cannot_export("ONNX cannot express", error.__cause__ or error) from error
-    axes = zip(program.model.graph.inputs[0].shape, ("batch", "channels", "height", "width"), strict=False)
+    shape = program.model.graph.inputs[0].shape
+    axes = zip(shape, ("batch", "channels", *(["length"] if len(shape) == 3 else ["height", "width"])), strict=False)
     program.rename_axes({axis.value: name for axis, name in axes if not isinstance(axis, int)})
     program.model.metadata_props[DESCRIPTION_KEY] = model.description.model_dump_json()
     for node in program.model.graph.all_nodes():

@@ -78,7 +78,8 @@ class RealData:
         return history
 
     def _as_in_training(self, model: Description, task: Task, group: Group, **changes: Any) -> TrainingSet:
-        keys = model.pairing | {"resolution": model.resolution, "channels": model.channels, "fit": model.fit}
+        keys = model.pairing | model.data_keys
+        keys |= {"resolution": model.resolution, "channels": model.channels, "fit": model.fit}
         keys |= {"value_range": model.value_ranges or None, "input_value_range": model.input_value_ranges or None}
         if all("blends" in model.kinds.get(name, {}) for name in ("target", "input")) and task.needs_inputs:
             are_maps = tuple(not model.kinds[name]["blends"] for name in ("target", "input"))

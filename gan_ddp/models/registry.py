@@ -9,6 +9,7 @@ from torch import nn
 from gan_ddp.config.registry import SPANDREL, Registry, is_import_path
 from gan_ddp.config.schema import ROLES, NetConfig, Resolution, simplest
 from gan_ddp.errors import UserError
+from gan_ddp.models.audio import hifigan, vocos
 from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.generation import biggan, dcgan, few_photos, infogan, r3gan, sngan, stylegan2, stylegan3, wgan_gp
 from gan_ddp.models.translation import autoencoder, compact, cyclegan, esrgan, pix2pix, spandrel_nets
@@ -32,6 +33,8 @@ MODELS: Registry[Blueprint | tuple[nn.Module, nn.Module] | nn.Module] = Registry
         "compact": compact.build,
         "autoencoder_kl": autoencoder.build_kl,
         "vqgan": autoencoder.build_vq,
+        "hifigan": hifigan.build,
+        "vocos": vocos.build,
     },
     {SPANDREL: spandrel_nets.find},
 )
@@ -43,8 +46,10 @@ _TASKS = {
     "compact": "upscale",
     "autoencoder_kl": "autoencode",
     "vqgan": "autoencode",
+    "hifigan": "vocode",
+    "vocos": "vocode",
 }
-IMPLIED = ("input_channels", "scale")
+IMPLIED = ("input_channels", "scale", "mel")
 
 
 def list_models(task: str | None = "generate") -> list[str]:

@@ -92,12 +92,11 @@ class Operation(nn.Module):
         return {name: self.factors[name] * term if name in self.factors else term for name, term in terms.items()}
 
     def _over_heads(
-        self, formula: Callable[..., Tensor], reals: list[Any], fakes: list[Tensor], batch: Batch
+        self, formula: Callable[..., Tensor], reals: list[Any], fakes: list[Tensor], scene: Scene
     ) -> Tensor:
-        """The mean of a formula over D's heads."""
-        options = {"mean": batch.mean} if needs_batch_mean(self.loss) else {}
+        options = {"mean": scene.batch.mean} if needs_batch_mean(self.loss) else {}
         losses = [formula(real, fake, **options) for real, fake in zip(reals, fakes, strict=True)]
-        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+        return self.task.over_heads(scene, losses)
 
 
 class DiscriminatorOperation(Operation):
@@ -107,7 +106,7 @@ class DiscriminatorOperation(Operation):
         if self.loss is None:
             return {}
         on_real, on_fake = scene.both_verdicts()  # `heads` lists D's logits, unchanged: one tensor for most Ds.
-        adversarial = self._over_heads(self.loss.discriminator, on_real.heads, on_fake.heads, scene.batch)
+        adversarial = self._over_heads(self.loss.discriminator, on_real.heads, on_fake.heads, scene)
 
         real, fake = on_real.scores.detach(), on_fake.scores.detach()  # One logit a sample.
         self.augment.observe(real)
@@ -135,7 +134,7 @@ class GeneratorOperation(Operation):
             return {}
         reals = scene.verdict("real").heads if needs_reals(self.loss) else None
         fakes = scene.verdict("fake").heads
-        adversarial = self._over_heads(self.loss.generator, reals or [None] * len(fakes), fakes, scene.batch)
+        adversarial = self._over_heads(self.loss.generator, reals or [None] * len(fakes), fakes, scene)
 
         further = self._weighted(self.task.generator_terms(scene))
         weight = self.task.adversarial_weight(scene, adversarial, further) * self.factors.get("adversarial", 1)

@@ -24,7 +24,7 @@ from gan_ddp.tasks import TASKS, build_task
 from gan_ddp.tasks.task import Task
 
 _PAIRING_KEYS = ("side_by_side", "input_channels", "label_maps", "jitter", "held_out")
-_ROOM_FOR_D = 32_000_000  # Weights. A small G may have a large D, which an export does not hold.
+_ROOM_FOR_D = 80_000_000  # Weights. A small G may have a large D, which an export does not hold.
 
 
 class Description(BaseModel):
@@ -111,6 +111,10 @@ class Description(BaseModel):
             name, general = "target", {"shape": self.item_shape, "value_ranges": self.value_ranges}
         usual = {"kind": Image.kind, "fit": self.fit} if self.is_images else {"kind": Array.kind}
         return Field.of(usual | self.kinds.get(name, {}) | general)
+
+    @property
+    def data_keys(self) -> dict[str, Any]:
+        return self.field("target").data_keys() if self.kinds.get("target", {}).get("kind") in KINDS else {}
 
     def build_task(self, trust_code: bool, batch_size: int = 64) -> Task:
         require_trust(name := self.task["name"], trust_code)

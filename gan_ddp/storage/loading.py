@@ -25,6 +25,7 @@ from gan_ddp.storage.export_file import read_export
 from gan_ddp.storage.importers.generators import read_foreign
 from gan_ddp.storage.importers.model_file import ModelFile
 from gan_ddp.storage.importers.upscalers import read_upscaler, spandrel_hint, with_discriminator
+from gan_ddp.storage.importers.vocoders import read_vocoder, vocoder_at
 from gan_ddp.storage.runs.checkpoint_file import FURTHER_NET, as_checkpoint, is_checkpoint, read_newest
 from gan_ddp.tasks.batch import Batch
 from gan_ddp.tasks.task import Task
@@ -155,6 +156,8 @@ def list_pretrained() -> list[str]:
 def names_a_model(name: str) -> bool:
     """Whether a name is meant as a MODEL, and not as a source of images."""
     path = Path(name).expanduser()
+    if vocoder_at(path):
+        return True
     if path.is_dir():
         return (path / "checkpoints").is_dir() or (path / "metrics.jsonl").exists()
     return name in list_pretrained() or path.suffix in (".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".onnx", ".pt2")
@@ -186,6 +189,7 @@ def _read(model: str | os.PathLike[str]) -> StoredModel:
     path = Path(model).expanduser()
     if path.is_dir() and (found := _read_run(path)):
         return found
+    path = vocoder_at(path) or path
     if not path.is_file() and str(model) in list_pretrained():
         path = PRETRAINED / f"{model}.safetensors"
     if path.is_dir():
@@ -240,4 +244,4 @@ def _read_checkpoint(file: ModelFile) -> StoredModel | None:
 
 
 # Each gives None for a file that is not its own.
-_READERS = (read_export, _read_checkpoint, read_foreign, read_upscaler)
+_READERS = (read_export, _read_checkpoint, read_vocoder, read_foreign, read_upscaler)

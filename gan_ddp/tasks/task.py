@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gan_ddp.config.schema import DataConfig
@@ -48,6 +49,10 @@ class Task(nn.Module):
     def discriminator_terms(self, scene: Scene) -> dict[str, Tensor]:
         """Likewise for D's."""
         return {}
+
+    def over_heads(self, scene: Scene, losses: list[Tensor]) -> Tensor:
+        """One adversarial loss from those of D's heads."""
+        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
 
     def adversarial_weight(self, scene: Scene, adversarial: Tensor, terms: dict[str, Tensor]) -> float | Tensor:
         return 1.0

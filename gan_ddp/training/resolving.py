@@ -25,8 +25,8 @@ from gan_ddp.storage.runs.resuming import without_launch_keys
 from gan_ddp.strategies.registry import joins_a_run
 from gan_ddp.tasks import TASKS
 
-_SHAPE = ("resolution", "channels", "input_channels", "conditional")
-_SHAPING = ("name", "scale", "latent_dim")  # A built-in task's other arguments are the recipe's to choose.
+_SHAPE = ("resolution", "channels", "input_channels", "conditional", "sample_rate", "segment")
+_SHAPING = ("name", "scale", "latent_dim", "mel")  # A built-in task's other arguments are the recipe's to choose.
 _LONGEST_WARM_UP, _WARM_UP_SHARE = 1000, 0.1
 
 
@@ -112,7 +112,7 @@ def _of_model(config: Config, request: Request, own_generator: bool) -> Inherite
         raise
     model, inherited = stored.description, Inherited(has_generator=bool(stored.generator))
     if not stored.generator:
-        recipe = None if request.recipe or request.file is not None or own_generator else "real_esrgan"
+        recipe = None if request.recipe or request.file is not None or own_generator else model.recipe or "real_esrgan"
         inherited = replace(inherited, recipe=recipe, settings=[{"model": {"discriminator": model.discriminator}}])
     elif not (model.supplied or own_generator):
         inherited = _follow(model, config, request)
@@ -149,6 +149,7 @@ def _as_config(model: Description) -> dict[str, Any]:
         "channels": 3 if model.channels == 3 else None,
         "input_channels": 3 if model.args.get("input_channels") == 3 else None,
         "conditional": None if model.class_names else False,
+        **model.data_keys,
     }
     if _is_published_upscaler(model):
         del data["resolution"]

@@ -96,7 +96,7 @@ class Image(Field):
             return DeepImage(in_units(levels, ranges, dtype))
         return DeepImage.of_pixels(cut_out_in_units(levels, ranges, usual_alpha(dtype), dtype), {})
 
-    def _as_in_training(self, content: bytes) -> np.ndarray:
+    def _as_in_training(self, content: bytes, name: str) -> np.ndarray:
         framing = Framing(self.shape[-2:], self.fit, None, not self.blends, self.shape[0], self.bands)
         raw = next(read_pages(content, getattr(self, "axes", None))) if self.bands else content
         values = framing.decode(Scale(self.value_ranges, bands=self.bands)(raw)).values

@@ -1,12 +1,12 @@
 """The zoo's convolution: `F.conv2d` in its results, but channels-last and cheap under a gradient penalty."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gan_ddp.backend.autocast import is_autocast, without_autocast
 from gan_ddp.backend.torch_internals import backward_reaches
 from gan_ddp.distributed.global_mean import widen
 
@@ -35,21 +35,12 @@ def conv2d(
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The type in which autocast would convolve `x`."""
-    return torch.get_autocast_dtype(x.device.type) if _is_autocast(x) else x.dtype
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    """Suspend autocast on the device of `x`, for small computations that need their digits."""
-    return torch.autocast(x.device.type, enabled=False) if _is_autocast(x) else nullcontext()
+    return torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
 
 
 def uses_own_gradients() -> bool:
     """Compilers and exporters get the stock operators, which they know how to transform."""
     return torch.is_grad_enabled() and not torch.compiler.is_compiling()
-
-
-def _is_autocast(x: Tensor) -> bool:
-    return not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
 
 
 class _Convolution(torch.autograd.Function):
