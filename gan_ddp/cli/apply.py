@@ -1,4 +1,4 @@
-"""Pass an image, a video or a folder of them through a model that translates, upscales or autoencodes."""
+"""Pass an image, a video, a sound or a folder of them through a model that takes such inputs."""
 
 import argparse
 
@@ -8,7 +8,9 @@ from gan_ddp.cli.arguments import add_model, add_value_range, path, using_model
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("source", type=path, metavar="FILE_OR_FOLDER", help="images, videos or arrays, of any sizes")
+    parser.add_argument(
+        "source", type=path, metavar="FILE_OR_FOLDER", help="images, videos, sounds or arrays, of any sizes"
+    )
     parser.add_argument("--out", type=path, required=True, metavar="DIR", help="gets a result under each stem")
     parser.add_argument("--reverse", action="store_true", help="for the task cycle: from targets to inputs")
     parser.add_argument("--tile", type=int, metavar="N", help="the side of the tiles that a large image goes in")

@@ -29,6 +29,7 @@ from gan_ddp.storage.loading import Model
 from gan_ddp.tasks.task import Task
 
 Result = tuple[str, Callable[[BinaryIO], object]]  # A suffix, and what writes the file.
+_USUAL_REACH = 128  # How far a net is taken to see along a signal, unless it says.
 _LONGEST_STEM = 251  # Bytes, which leaves room for a suffix.
 
 
@@ -53,7 +54,7 @@ def apply_model(
             _retouched, replace(retoucher_for(model, reverse, tile, value_range, full_size), paths=[*stems])
         )
     else:
-        convert = partial(_at_once, model, given, made)
+        convert = partial(_through_fields, model, given, made)
     originals, skipped = {path.resolve() for path in stems}, []
     with output_folder(out) as folder, console.progress("Files", len(stems)) as task:
         for path, stem in stems.items():
@@ -115,9 +116,13 @@ def _tried(convert: Callable[[Path], Result], path: Path) -> Result:
         raise UnusableFile(getattr(error, "strerror", None) or str(error).rstrip(".")) from error
 
 
-def _at_once(model: Model, given: Field, made: Field, path: Path) -> Result:
-    with torch.no_grad():
-        return made.suffix, partial(made.write, model.infer(given.read(path)[None].to(model.device))[0])
+def _through_fields(model: Model, given: Field, made: Field, path: Path) -> Result:
+    @torch.no_grad()
+    def run(inputs: torch.Tensor) -> torch.Tensor:
+        return model.infer(inputs[None].to(model.device))[0]
+
+    pieces = given.results(path, run, getattr(model.generator, "reach", _USUAL_REACH))
+    return made.suffix, partial(made.write_pieces, chain([next(pieces)], pieces))
 
 
 def _retouched(retoucher: Retoucher, path: Path) -> Result:
@@ -131,7 +136,7 @@ def _stems(source: Path, out: Path, given: Field, further: tuple[str, ...]) -> d
     """Each input's result, from `out` and without its suffix. Inputs that share a stem keep theirs: a.jpg.png."""
     if not source.exists():
         raise UserError(f"There is nothing at '{source}'. Give a file or a folder.")
-    root, suffixes = source if source.is_dir() else source.parent, given.suffixes + further
+    root, suffixes = source if source.is_dir() else source.parent, given.applies_to + further
     if not (inputs := _files_in(source, out, suffixes) if source.is_dir() else [source]):
         what = "images" if isinstance(given, Image) else f"{given.kind} files"
         raise UserError(f"Found no {what} in '{source}'. Give a file, or a folder that holds some.")

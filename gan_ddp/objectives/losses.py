@@ -21,23 +21,29 @@ class NonSaturating:
 
 
 class Hinge:
-    """Lim and Ye, arXiv:1705.02894."""
+    """Lim and Ye, arXiv:1705.02894. With `for_generator`, G too gains nothing from a logit above 1, as in Vocos."""
+
+    def __init__(self, for_generator: bool = False) -> None:
+        self.for_generator = for_generator
 
     def discriminator(self, real: Tensor, fake: Tensor) -> Tensor:
         return (relu(1 - real) + relu(1 + fake)).mean()
 
     def generator(self, real: Tensor | None, fake: Tensor) -> Tensor:
-        return -fake.mean()
+        return relu(1 - fake).mean() if self.for_generator else -fake.mean()
 
 
 class LeastSquares:
-    """Mao et al., arXiv:1611.04076, with targets 1 for real and 0 for fake."""
+    """Mao et al., arXiv:1611.04076, with targets 1 for real and 0 for fake. HiFi-GAN's is not `halved`."""
+
+    def __init__(self, halved: bool = True) -> None:
+        self.divisor = 2 if halved else 1
 
     def discriminator(self, real: Tensor, fake: Tensor) -> Tensor:
-        return ((real - 1).square() + fake.square()).mean() / 2
+        return ((real - 1).square() + fake.square()).mean() / self.divisor
 
     def generator(self, real: Tensor | None, fake: Tensor) -> Tensor:
-        return (fake - 1).square().mean() / 2
+        return (fake - 1).square().mean() / self.divisor
 
 
 class Wasserstein:

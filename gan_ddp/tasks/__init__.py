@@ -11,11 +11,20 @@ from gan_ddp.tasks.generate import Generate
 from gan_ddp.tasks.task import Task
 from gan_ddp.tasks.translate import Translate
 from gan_ddp.tasks.upscale import Upscale
+from gan_ddp.tasks.vocode import Vocode
 
-__all__ = ["Autoencode", "Cycle", "Generate", "Task", "Translate", "Upscale"]
+__all__ = ["Autoencode", "Cycle", "Generate", "Task", "Translate", "Upscale", "Vocode"]
 
 TASKS: Registry[Task] = Registry(
-    "task", {"generate": Generate, "translate": Translate, "cycle": Cycle, "upscale": Upscale, "autoencode": Autoencode}
+    "task",
+    {
+        "generate": Generate,
+        "translate": Translate,
+        "cycle": Cycle,
+        "upscale": Upscale,
+        "autoencode": Autoencode,
+        "vocode": Vocode,
+    },
 )
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 import numpy as np
 
 from gan_ddp import console
-from gan_ddp.data.fields import Frame
+from gan_ddp.data.fields import Field, Frame
 from gan_ddp.data.history import key_of
 from gan_ddp.data.images.decoding import RawImage, UnusableFile
 from gan_ddp.data.images.deep_files import content_of, open_deep
@@ -68,7 +68,7 @@ def scan(source: Source, preparation: Preparation, keep: Callable[[Frame], int],
         flags = frame.is_grey, frame.is_cut_out, item.is_blank, frame.values.dtype != np.uint8
         records[row] = keep(frame), shape, size, item.digest, item.content, label, *flags
 
-    faults = _decode_each(source, preparation.decode, take, largest_chunk)
+    faults = _decode_each(source, preparation, take, largest_chunk)
     usable = np.delete(records[["digest", "label"]], list(faults))
     # The raw input is hashed, not the values, so that nodes with different image libraries still agree.
     content = repr((*preparation.identity(), class_names)) + (source.scale.identity() if source.scale else "")
@@ -88,22 +88,27 @@ def scan(source: Source, preparation: Preparation, keep: Callable[[Frame], int],
     )
 
 
+def decoded(preparation: Preparation, raw: RawImage, name: str) -> Frame:
+    return preparation.decode_file(raw, name) if isinstance(preparation, Field) else preparation.decode(raw)
+
+
 def digest_of(raw: RawImage) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(raw if isinstance(raw, bytes) else raw.tobytes()).digest(), np.uint8, 8)
 
 
 def _decode_each(
-    source: Source, decoder: Callable[[RawImage], Frame], keep: Callable[[int, _Item], object], largest_chunk: int
+    source: Source, preparation: Preparation, keep: Callable[[int, _Item], object], largest_chunk: int
 ) -> dict[int, str]:
     """Returns "name: reason" for the items that are unusable."""
-    faults: dict[int, str] = {}
+    faults, noun = dict[int, str](), getattr(preparation, "noun", Field.noun)
 
     def go_through(order: Sequence[int], in_levels: _Scaler, doing: str) -> list[int]:
         def decode(raw: RawImage, name: str) -> _Item | None:
             opened = open_deep(raw) if source.scale else raw
             if (levels := in_levels(opened, name)) is None:
                 return None
-            frame, content = decoder(levels), key_of(content_of(opened) if source.scale else raw)
+            frame = decoded(preparation, levels, name)
+            content = key_of(content_of(opened) if source.scale else raw) if frame.key is None else frame.key
             return _Item(frame, digest_of(raw), content, bool((frame.values[::4] == frame.values.flat[0]).all()))
 
         waiting = []
@@ -113,14 +118,14 @@ def _decode_each(
                     waiting.append(index)
                 elif isinstance(outcome, str):
                     faults[index] = f"{source.name(index)}: {outcome}"
-                    _stop_if_many(faults, len(source))
+                    _stop_if_many(faults, len(source), noun)
                 else:
                     keep(index, outcome)
                 task.advance()
         return waiting
 
     scale, order = source.scale, range(len(source)) if source.stream_order is None else source.stream_order
-    waiting = go_through(order, scale.measure if scale else lambda raw, _: raw, "Preparing images")
+    waiting = go_through(order, scale.measure if scale else lambda raw, _: raw, f"Preparing {noun}s")
     if scale is not None:
         source.notes = [*source.notes, *scale.settle()]
         if waiting:
@@ -128,12 +133,12 @@ def _decode_each(
     return faults
 
 
-def _stop_if_many(faults: dict[int, str], total: int) -> None:
+def _stop_if_many(faults: dict[int, str], total: int, noun: str) -> None:
     tolerated = max(total // 10, min(total // 2, 10), 2)
     if len(faults) > tolerated or len(faults) == total:
-        verdict = f"No usable image is left of {total:,}"
+        verdict = f"No usable {noun} is left of {total:,}"
         if len(faults) < total:
-            verdict = f"Too many images are damaged or unusable (at least {len(faults):,} of {total:,})"
+            verdict = f"Too many {noun}s are damaged or unusable (at least {len(faults):,} of {total:,})"
         listed = list_some([faults[index] for index in sorted(faults)], 10)
         raise UserError(f"{verdict}. Repair or remove them:{listed}")
 
@@ -152,11 +157,10 @@ def _decode_all(
             return str(error)
 
     def convert(index: int, raw: RawImage | str | None) -> tuple[int, _Outcome]:
-        if isinstance(raw := read(index) if raw is None else raw, str):
-            return index, raw
         try:
             with memory_for(name := source.name(index)), large_images_in_turn():
-                return index, decode(raw, name)
+                raw = read(index) if raw is None else raw
+                return index, raw if isinstance(raw, str) else decode(raw, name)
         except UnusableFile as error:
             return index, str(error)
         except Exception as error:  # A user's `decode` may raise anything.

@@ -26,7 +26,7 @@ from gan_ddp.data.images.scale import Ranges, as_ranges
 from gan_ddp.data.sources.source import EXAMPLES, Labels, Source
 from gan_ddp.data.store.index import RECORD, Index
 from gan_ddp.data.store.pixel_file import CHECKS, DAMAGE, INDEX, PIXELS, PixelFile, read_check, read_index, write_checks
-from gan_ddp.data.store.scanning import Preparation, decoding_threads, digest_of, scan
+from gan_ddp.data.store.scanning import Preparation, decoded, decoding_threads, digest_of, scan
 from gan_ddp.errors import UserError
 
 VERSION = 2  # Raise it when the layout changes, or when decoding gives other values.
@@ -50,7 +50,7 @@ def write(folder: Path, source: Source, preparation: Preparation, with_values: b
                 lengths.append(frame.values.nbytes)
                 if with_values and (framing.side or len(lengths) == min(EXAMPLES, len(source))):
                     _require_space(folder, int(np.median(lengths)) * len(source) - start)
-            file.write(frame.values.tobytes() if with_values else b"")
+            file.write(np.ascontiguousarray(frame.values).data if with_values else b"")
             return start
 
         # A full-size photo takes tens of megabytes, so few may wait in memory.
@@ -191,7 +191,7 @@ class Store:
         try:
             if digest_of(raw := self.source.read(row)).tobytes() != self.digest([row]):
                 raise UnusableFile("its content is another")
-            return self.preparation.decode(self.source.in_levels(raw)).values
+            return decoded(self.preparation, self.source.in_levels(raw), self.source.name(row)).values
         except (UnusableFile, OSError) as error:
             raise UserError(f"'{self.source.name(row)}' changed during the run: {error}. Put it back.") from error
 

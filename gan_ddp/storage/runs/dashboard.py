@@ -60,6 +60,9 @@ class Dashboard:
     def add_picture(self, tag: str, picture: Tensor, step: int) -> None:
         self._add([summary.image(tag, picture, dataformats="CHW")], step)
 
+    def add_sound(self, tag: str, samples: Tensor, rate: int, step: int) -> None:
+        self._add([summary.audio(tag, samples.nan_to_num().clamp(-1, 1), rate)], step)
+
     def add_text(self, tag: str, text: str, step: int) -> None:
         self._add([summary.text(tag, text)], step)
 

@@ -1,8 +1,9 @@
-"""`metrics.jsonl`, TensorBoard and the sample grids. What earlier launches wrote past the checkpoint is set aside."""
+"""`metrics.jsonl`, TensorBoard and the samples. What earlier launches wrote past the checkpoint is set aside."""
 
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,10 +14,13 @@ from typing import Any
 from torch import Tensor
 
 from gan_ddp import console
+from gan_ddp.data.sound.files import write_wav
 from gan_ddp.files.atomic import atomic_write
-from gan_ddp.storage.runs.checkpoint_file import files_by_step, step_name
+from gan_ddp.storage.runs.checkpoint_file import step_name
 from gan_ddp.storage.runs.folder import append, unused, writing
 from gan_ddp.storage.runs.pictures import save_png
+
+_SAMPLE = re.compile(r"step-(\d+)(\.png|-.*\.wav)")
 
 
 class Journal:
@@ -46,6 +50,17 @@ class Journal:
             with atomic_write(folder / step_name(step, ".png")) as file:
                 save_png(grid, file)
         self._add_picture("samples", grid, step)
+
+    def add_sound(self, name: str, samples: Tensor, rate: int, step: int | None) -> None:
+        """One channel with full scale at 1, in TensorBoard and in `samples/`. Without a step, it never changes."""
+        samples, stem = samples.detach().float().flatten().cpu(), re.sub(r"[^\w.]+", "-", name)
+        with self._trying("samples") as folder:
+            folder.mkdir(parents=True, exist_ok=True)
+            with atomic_write(folder / (f"{stem}.wav" if step is None else step_name(step, f"-{stem}.wav"))) as file:
+                write_wav([samples.numpy()], rate, file)
+        if step is not None or self._first_launch:
+            with self._trying("tensorboard"):
+                self._board.add_sound(name, samples, rate, step or 1)
 
     def has_samples(self, step: int) -> bool:
         return os.access(self._run_dir / "samples" / step_name(step, ".png"), os.F_OK)
@@ -80,17 +95,18 @@ class Journal:
 
     def _set_aside_after(self, done: int) -> None:
         """TensorBoard shows only what these files hold, so its events need no copy."""
-        grids = [grid for step, grid in files_by_step(self._run_dir / "samples", ".png") if step > done]
+        named = ((path, _SAMPLE.fullmatch(path.name)) for path in self._run_dir.glob("samples/step-*"))
+        samples = [path for path, found in named if found and int(found[1]) > done]
         lines = self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.is_file() else []
         later = [line for line in lines if _step_of(line) > done]
-        if not (grids or later):
+        if not (samples or later):
             return
         aside = unused(self._run_dir / "superseded" / f"after-{step_name(done, '')}")
         aside.mkdir(parents=True)
         if (config := self._run_dir / "config.yaml").exists():
             shutil.copy(config, aside)
-        for grid in grids:
-            shutil.move(grid, aside)
+        for path in samples:
+            shutil.move(path, aside)
         if later:
             (aside / self._metrics.name).write_bytes(b"".join(later))
             with atomic_write(self._metrics) as file:

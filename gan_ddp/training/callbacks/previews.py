@@ -1,9 +1,10 @@
-"""The callback that draws sample grids, and looks for collapse and for copies of the data."""
+"""The callback that draws sample grids and writes sounds, and looks for collapse and for copies of the data."""
 
 import math
 import sys
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gan_ddp.data.fields import Array
@@ -17,6 +18,7 @@ from gan_ddp.training.callbacks.reporting import warn
 from gan_ddp.training.loop import Loop
 
 _GRID_SIDE, _MOST_GRID_CLASSES, _LARGEST_PASS, _PAIRS_SHOWN = 8, 16, 16, 16
+_SOUNDS, _WIDEST_SPECTROGRAM = 6, 512
 _STEPS_BEFORE_COLLAPSE_CHECKS = 500  # Every young generator makes much the same blur.
 
 
@@ -27,6 +29,8 @@ class Previewer:
         self._every, self._probe, self._num_classes = every, probe, num_classes
         self._seed, self._batch_size = seed, min(batch_size, _LARGEST_PASS)
         self.journal: Journal | None = None
+        is_heard = not probe.task.from_noise and probe.data.target.sound(torch.zeros(1, 1)) is not None
+        self._heard = spread_indices(len(probe.data), _SOUNDS).tolist() if is_heard else []
 
     def on_start(self, loop: Loop) -> None:
         probe, journal = self._probe, self.journal
@@ -48,6 +52,28 @@ class Previewer:
         items = self._probe.data.targets(spread_indices(len(self._probe.data), _GRID_SIDE**2).tolist())
         if (pictures := self._pictures(items)) is not None:
             journal.add_reals(make_grid(pictures))
+        for number, index in enumerate(self._heard):
+            real = self._probe.data.target.to_net(self._probe.data.whole(index)["target"], torch.float32)
+            self._play(journal, f"clip/{number}-real", real, None)
+
+    def _play(self, journal: Journal, name: str, batch: Tensor, step: int | None) -> None:
+        if sound := self._probe.data.target.sound(batch[0]):
+            journal.add_sound(name, sound.samples, sound.rate, step)
+
+    @torch.no_grad()
+    def _listen(self, journal: Journal, generator: nn.Module, step: int) -> None:
+        """Whole clips. The grid has the start of each: real on the left, and G's on the right."""
+        probe, panels = self._probe, []
+        for number, index in enumerate(self._heard):
+            with private_randomness(0, probe.device):
+                batch = probe.whole(generator, index, bool(self._num_classes))
+                self._play(journal, f"clip/{number}", made := probe.task.infer(generator, batch), step)
+            drawn = probe.data.target.pictures(torch.cat([batch.reals, made]).cpu())
+            panels += [] if drawn is None else [drawn[..., :_WIDEST_SPECTROGRAM]]
+        if panels:
+            width = max(each.shape[3] for each in panels)
+            padded = [F.pad(each, (0, width - each.shape[3]), value=-1) for each in panels]
+            journal.add_samples(make_grid(torch.cat(padded), columns=2), step)
 
     def _pictures(self, panel: Tensor) -> Tensor | None:
         """By the field that the panel has the shape of. A task may also show pictures of its own."""
@@ -56,7 +82,9 @@ class Previewer:
 
     def _inspect(self, journal: Journal, loop: Loop) -> None:
         probe, generator, step = self._probe, loop.trainer.ema.calibrated(), loop.step
-        if (drawn := self._draw(generator)) is not None:
+        if self._heard:
+            self._listen(journal, generator, step)
+        elif (drawn := self._draw(generator)) is not None:
             pictures, columns = drawn
             journal.add_samples(make_grid(pictures, columns), step)
             if self._nearest is not None and pictures.shape[1:] == probe.data.item_shape:

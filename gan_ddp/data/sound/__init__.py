@@ -1,0 +1,1 @@
+"""Sound files, and the mel spectrograms that are made of them."""

@@ -1,0 +1,1 @@
+"""Vocoders: nets from mel spectrograms to waveforms."""

@@ -1,0 +1,70 @@
+"""Convolutions with normalised weights, under the names that published vocoders have for them.
+
+They work on N x C x rows x columns. One along time has a single row: only with four axes can channels come last.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gan_ddp.backend.autocast import without_autocast
+
+SLOPE = 0.1
+
+
+class Conv(nn.Module):
+    """Takes its form and its first weights from a stock layer, and has weight norm (arXiv:1602.07868)."""
+
+    def __init__(self, like: nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d) -> None:
+        super().__init__()
+        row = 2 - len(like.stride)
+        self._form = {"stride": (1,) * row + like.stride, "padding": (0,) * row + tuple(like.padding)}
+        self._form |= {"dilation": (1,) * row + like.dilation, "groups": like.groups}  # type: ignore[dict-item]
+        self._is_transposed, self.bias = like.transposed, like.bias
+        self._adopt(like.weight.detach())
+
+    def _adopt(self, weight: Tensor) -> None:
+        self.weight_g, self.weight_v = nn.Parameter(norms(weight)), nn.Parameter(weight)
+
+    def folded(self) -> Tensor:
+        return self.weight_v * (self.weight_g / norms(self.weight_v))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.folded()
+        weight = weight if weight.ndim == 4 else weight[:, :, None]
+        return (F.conv_transpose2d if self._is_transposed else F.conv2d)(x, weight, self.bias, **self._form)  # type: ignore[arg-type]
+
+
+class SpectralConv(Conv):
+    """With spectral norm instead (arXiv:1802.05957), and one power iteration for each pass in training."""
+
+    weight_u: Tensor
+    weight_v: Tensor  # type: ignore[assignment]
+
+    def _adopt(self, weight: Tensor) -> None:
+        self.weight_orig = nn.Parameter(weight)
+        for name, size in zip(("weight_u", "weight_v"), weight.flatten(1).shape, strict=True):
+            self.register_buffer(name, F.normalize(torch.randn(size), dim=0))
+
+    def folded(self) -> Tensor:
+        matrix = self.weight_orig.flatten(1)
+        with without_autocast(matrix):
+            if self.training:
+                with torch.no_grad():
+                    self.weight_v.copy_(F.normalize(self.weight_u @ matrix, dim=0))
+                    self.weight_u.copy_(F.normalize(matrix @ self.weight_v, dim=0))
+            return self.weight_orig / (self.weight_u.clone() @ (matrix @ self.weight_v.clone()))
+
+
+def norms(weight: Tensor) -> Tensor:
+    """For each index of the first axis."""
+    return torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
+
+
+def along_time(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> Conv:
+    return Conv(nn.Conv1d(inputs, outputs, kernel, padding=kernel // 2 * dilation, dilation=dilation))
+
+
+def as_row(x: Tensor) -> Tensor:
+    """From N x C x T to N x C x 1 x T, with the channels last in memory."""
+    return x.transpose(1, 2).contiguous()[:, None].permute(0, 3, 1, 2)
