@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_processes import ROOT, Job, run
-from gpu_table import BLURS, COLUMNS, EAGER_FACTOR, PLAIN_FACTOR, ROWS, Row
+from gpu_table import BLURS, COLUMNS, EAGER_FACTOR, ROWS, Row
 
 PARTS = ["doctor", "tests", "table"]
 DOCTOR = ["-m", "gan_ddp", "doctor"]
@@ -86,11 +86,11 @@ def _cell(result: dict[str, Any]) -> str:
 
 def _target(row: Row, cells: dict[str, dict[str, Any]]) -> str:
     rates = {column: cell["images_per_second"] for column, cell in cells.items() if "images_per_second" in cell}
-    if row.has_plain:
+    if row.plain:
         reached = (
             f"; replayed is {rates['replayed'] / rates['plain']:.2f}x" if {"plain", "replayed"} <= set(rates) else ""
         )
-        return f"{PLAIN_FACTOR}x plain{reached}"
+        return f"{row.plain[1]}x plain{reached}"
     if row.target:
         return f"{row.target:,.0f}" + (f"; the best is {max(rates.values()) / row.target:.0%} of it" if rates else "")
     reached = f"; replayed is {rates['replayed'] / rates['eager']:.1f}x" if {"eager", "replayed"} <= set(rates) else ""

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,24 +21,25 @@ class Row(NamedTuple):
     target: float | None = None  # Images a second on an H100. None: replayed, EAGER_FACTOR times the eager rate.
     blurs: bool = False
     options: tuple[str, ...] = ()
-    has_plain: bool = False  # If so, the target is PLAIN_FACTOR times the rate of plain_upscaler.py.
+    plain: tuple[str, float] | None = None  # A plain loop's module. The target is then so many times its rate.
 
     @property
     def name(self) -> str:
         return f"{self.recipe}@{self.resolution}"
 
     def has(self, column: str) -> bool:
-        return self.blurs if column in BLURS else self.has_plain or column != "plain"
+        return self.blurs if column in BLURS else bool(self.plain) or column != "plain"
 
 
-EAGER_FACTOR, PLAIN_FACTOR = 5, 1.25
+EAGER_FACTOR = 5
 _ADA = ("augment={probability: 0.2, final_probability: 0.2}",)
 # The most valuable first.
 ROWS = [
     Row("stylegan2_ada", 256, 32, target=275, blurs=True, options=_ADA),
     Row("stylegan2_ada", 32, 64, target=1750, blurs=True, options=_ADA),
     Row("r3gan", 32, 64, target=1000, blurs=True),
-    Row("compact", 192, 16, has_plain=True),
+    Row("compact", 192, 16, plain=("plain_upscaler", 1.25)),
+    Row("hifigan", 8192, 16, plain=("plain_vocoder", 1.4)),  # Its size is the recipe's segment.
     Row("dcgan", 64, 128),
     Row("wgan_gp", 32, 64),
     Row("sngan", 32, 64),
@@ -55,7 +57,6 @@ def tell(**message: Any) -> None:
 
 def measure(device: str, row: Row, columns: list[str], folder: Path) -> None:
     """Cells share a process, so that cuDNN is tuned once. Before each timing, it waits for a line on stdin."""
-    import plain_upscaler
     import torch  # The report reads the rows without it.
 
     from gan_ddp.cli.doctor.speed import images_per_second, warm_up
@@ -70,12 +71,13 @@ def measure(device: str, row: Row, columns: list[str], folder: Path) -> None:
     on_gpu = device == "cuda"
     full = [f"data.resolution={row.resolution}", f"train.batch_size={row.batch}", "train.precision=bf16"]
     options = ["data.channels=3", "eval.every=0", "train.replay=true", *(full if on_gpu else _SMALL), *row.options]
-    config = load_config(row.recipe, [*options, *(plain_upscaler.stand_ins(folder) if row.has_plain else [])])
+    plain: Any = row.plain and import_module(row.plain[0])
+    config = load_config(row.recipe, [*options, *(plain.stand_ins(folder) if plain else [])])
     torch.autograd.set_multithreading_enabled(False)  # Or eager backward passes would be tuned on a second thread.
 
     def plain_cell() -> dict[str, Any]:
         size, count = config.train.batch_size, 32 if on_gpu else 2
-        losses = plain_upscaler.steps(config, size, trainer.precision, lambda net: net.to(world.device))
+        losses = plain.steps(config, size, trainer.precision, lambda net: net.to(world.device))
         list(islice(losses, 3))[-1].item()
         tell(ready="plain")
         input()

@@ -7,8 +7,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 
 import plain_upscaler
+import plain_vocoder
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -237,11 +239,15 @@ def sharing_images(config: Config) -> None:
     eager_images(config, shares_forward=True)
 
 
-def plain_compact(config: Config) -> None:
+def plain_compact(config: Config, loop: ModuleType = plain_upscaler) -> None:
     precision, clock = Precision.choose(config.train.precision, Group(device=DEVICE)), Clock(config)
-    losses = plain_upscaler.steps(config, config.train.batch_size // RANKS, precision, wrap)
+    losses = loop.steps(config, config.train.batch_size // RANKS, precision, wrap)
     for loss in itertools.islice(losses, config.train.steps):
         clock.tick(loss)
+
+
+def plain_hifigan(config: Config) -> None:
+    plain_compact(config, plain_vocoder)
 
 
 def convolution(config: Config) -> None:
@@ -260,7 +266,7 @@ def convolution(config: Config) -> None:
 
 
 def main() -> None:
-    functions = lightning, naive, eager, eager_images, sharing_images, plain_compact, convolution
+    functions = lightning, naive, eager, eager_images, sharing_images, plain_compact, plain_hifigan, convolution
     peers = {peer.__name__: peer for peer in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=peers)

@@ -2,8 +2,8 @@
 
 python benchmarks/speed.py [PART ...] [--rounds N] [--ranks N] [--against CHECKOUT]
 
-The parts are calls, dcgan, zoo, images, compact and overhead, and on request, compiled. With --against, the DCGAN
-and the zoo are timed against another checkout of this project instead.
+The parts are calls, dcgan, zoo, images, compact, hifigan and overhead, and on request, compiled. With --against, the
+DCGAN and the zoo are timed against another checkout of this project instead.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import plain_vocoder
 import torch
 from harness import ROOT, TRAIN, Measured, measure, spread
 from plain_upscaler import stand_ins
@@ -147,6 +148,15 @@ def compact(rounds: int, ranks: int) -> None:
         row("compact against a plain loop over spandrel's net", ratio(runs["ours"], runs["plain"]))
 
 
+def hifigan(rounds: int, ranks: int) -> None:
+    """V1 with all eight discriminators at full size, in the precision that a run would choose."""
+    with tempfile.TemporaryDirectory() as folder:
+        work = ["--config", "hifigan", *COMMON, *plain_vocoder.stand_ins(Path(folder)), *timed(1, 3)]
+        work.append(f"train.batch_size={(16 if ON_GPU else 2) * ranks}")
+        runs = interleave({"ours": ([TRAIN, *work], ranks), "plain": ([PEERS, "plain_hifigan", *work], ranks)}, rounds)
+        row("hifigan against a plain loop in the original's order", ratio(runs["ours"], runs["plain"]))
+
+
 def calls(rounds: int, ranks: int) -> None:
     """On narrow nets. On CUDA, a graph's launch stands in for all the calls inside it."""
     print("| Operator calls a step | Eager | Inside the graph | Outside it | Most in one update | Speed, replayed |")
@@ -181,8 +191,8 @@ def overhead(rounds: int, ranks: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (calls, dcgan, zoo, images, compact, overhead, compiled)}
-    usual = ["calls", "dcgan", "zoo", "images", "compact", "overhead"]
+    parts = {part.__name__: part for part in (calls, dcgan, zoo, images, compact, hifigan, overhead, compiled)}
+    usual = ["calls", "dcgan", "zoo", "images", "compact", "hifigan", "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=usual, metavar="PART")
     parser.add_argument("--rounds", type=int, default=5)
