@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gan_ddp.backend.autocast import without_autocast
 from gan_ddp.data.sound.mel import hann, stft
-from gan_ddp.models.audio.layers import SLOPE, Conv, SpectralConv, as_row
+from gan_ddp.models.audio.layers import SLOPE, ColumnConv, Conv, SpectralConv, as_row, likes_channels_last
 
 WIDTH = 1024  # Of the widest published layer.
 _PERIODS, _FFTS = (2, 3, 5, 7, 11), (2048, 1024, 512)
@@ -64,7 +64,7 @@ def _narrowed(channels: int, share: float) -> int:
 
 
 def _through(convs: Iterable[nn.Module], x: Tensor) -> list[Tensor]:
-    return [x := F.leaky_relu(conv(x), SLOPE, inplace=True) for conv in convs]
+    return [x := F.leaky_relu(conv(x), SLOPE) for conv in convs]
 
 
 class _ByPeriod(nn.Module):
@@ -74,10 +74,10 @@ class _ByPeriod(nn.Module):
         super().__init__()
         widths = [1, *(_narrowed(each, share) for each in (32, 128, 512, 1024, 1024))]
         self.convs = nn.ModuleList(
-            Conv(nn.Conv2d(*ends, (5, 1), (stride, 1), (2, 0)))
+            ColumnConv(nn.Conv2d(*ends, (5, 1), (stride, 1), (2, 0)))
             for ends, stride in zip(pairwise(widths), (3, 3, 3, 3, 1), strict=True)
         )
-        self.conv_post = Conv(nn.Conv2d(widths[-1], 1, (3, 1), padding=(1, 0)))
+        self.conv_post = ColumnConv(nn.Conv2d(widths[-1], 1, (3, 1), padding=(1, 0)))
         self.period, self.skipped, self.feature_count = period, skipped, len(widths) - skipped
 
     def forward(self, waves: Tensor) -> list[Tensor]:
@@ -101,7 +101,7 @@ class _ByScale(nn.Module):
     def forward(self, waves: Tensor) -> list[Tensor]:
         for _ in range(self.halvings):
             waves = F.avg_pool1d(waves, 4, 2, 2)
-        features = _through(self.convs, as_row(waves))
+        features = _through(self.convs, as_row(waves) if likes_channels_last(waves) else waves[:, :, None])
         return [*features, self.conv_post(features[-1])]
 
 

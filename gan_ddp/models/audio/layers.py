@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gan_ddp.backend.autocast import without_autocast
+from gan_ddp.backend.autocast import is_autocast, without_autocast
 
 SLOPE = 0.1
 
@@ -33,6 +33,18 @@ class Conv(nn.Module):
         weight = self.folded()
         weight = weight if weight.ndim == 4 else weight[:, :, None]
         return (F.conv_transpose2d if self._is_transposed else F.conv2d)(x, weight, self.bias, **self._form)  # type: ignore[arg-type]
+
+
+class ColumnConv(Conv):
+    """Its kernel is a column. A CPU is slow to convolve maps of few columns, so there it multiplies matrices."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if likes_channels_last(x):
+            return super().forward(x)
+        weight, rows, stride = self.folded().permute(0, 2, 3, 1), x.shape[2], self._form["stride"][0]
+        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 0, *[self._form["padding"][0]] * 2))
+        taps = torch.cat([padded[:, at : at + rows : stride] for at in range(weight.shape[1])], 3)
+        return F.linear(taps, weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
 
 class SpectralConv(Conv):
@@ -63,6 +75,11 @@ def norms(weight: Tensor) -> Tensor:
 
 def along_time(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> Conv:
     return Conv(nn.Conv1d(inputs, outputs, kernel, padding=kernel // 2 * dilation, dilation=dilation))
+
+
+def likes_channels_last(x: Tensor) -> bool:
+    """A CPU's wide convolutions in full precision do not."""
+    return not x.is_cpu or is_autocast(x)
 
 
 def as_row(x: Tensor) -> Tensor:
