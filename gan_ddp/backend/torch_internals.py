@@ -36,6 +36,11 @@ def zero_each_(targets: Sequence[Tensor]) -> None:
     torch._foreach_zero_(list(targets))
 
 
+def with_norms(directions: Tensor, norms: Tensor) -> Tensor:
+    """Weight norm along the first axis, in one kernel."""
+    return torch._weight_norm(directions, norms, 0)
+
+
 def cpu_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
