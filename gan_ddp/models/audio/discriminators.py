@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gan_ddp.backend.autocast import without_autocast
 from gan_ddp.data.sound.mel import hann, stft
-from gan_ddp.models.audio.layers import SLOPE, ColumnConv, Conv, SpectralConv, as_row, likes_channels_last
+from gan_ddp.models.audio.layers import SLOPE, ColumnConv, Conv, SpectralConv, as_row, is_plain_cpu
 
 WIDTH = 1024  # Of the widest published layer.
 _PERIODS, _FFTS = (2, 3, 5, 7, 11), (2048, 1024, 512)
@@ -101,7 +101,7 @@ class _ByScale(nn.Module):
     def forward(self, waves: Tensor) -> list[Tensor]:
         for _ in range(self.halvings):
             waves = F.avg_pool1d(waves, 4, 2, 2)
-        features = _through(self.convs, as_row(waves) if likes_channels_last(waves) else waves[:, :, None])
+        features = _through(self.convs, waves[:, :, None] if is_plain_cpu(waves) else as_row(waves))
         return [*features, self.conv_post(features[-1])]
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gan_ddp.backend.autocast import is_autocast, without_autocast
+from gan_ddp.backend.torch_internals import with_norms
 
 SLOPE = 0.1
 
@@ -17,32 +18,37 @@ class Conv(nn.Module):
 
     def __init__(self, like: nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d) -> None:
         super().__init__()
-        row = 2 - len(like.stride)
-        self._form = {"stride": (1,) * row + like.stride, "padding": (0,) * row + tuple(like.padding)}
-        self._form |= {"dilation": (1,) * row + like.dilation, "groups": like.groups}  # type: ignore[dict-item]
-        self._is_transposed, self.bias = like.transposed, like.bias
+        self.stride, self.dilation = (1, *like.stride)[-2:], (1, *like.dilation)[-2:]
+        self.padding, self.groups = (0, *map(int, like.padding))[-2:], like.groups
+        self.transposed, self.bias = like.transposed, like.bias
         self._adopt(like.weight.detach())
 
     def _adopt(self, weight: Tensor) -> None:
         self.weight_g, self.weight_v = nn.Parameter(norms(weight)), nn.Parameter(weight)
 
     def folded(self) -> Tensor:
-        return self.weight_v * (self.weight_g / norms(self.weight_v))
+        if self.weight_v.ndim == 4:  # The fused kernel would copy a weight whose channels come last.
+            return with_norms(self.weight_v.permute(0, 2, 3, 1), self.weight_g).permute(0, 3, 1, 2)
+        return with_norms(self.weight_v, self.weight_g)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.folded()
+        weight, padding = self.folded(), self.padding
         weight = weight if weight.ndim == 4 else weight[:, :, None]
-        return (F.conv_transpose2d if self._is_transposed else F.conv2d)(x, weight, self.bias, **self._form)  # type: ignore[arg-type]
+        if self.transposed:
+            return F.conv_transpose2d(x, weight, self.bias, self.stride, padding)
+        if self.groups > 1 and is_plain_cpu(x):  # Padding as wide as theirs would halve its speed.
+            x, padding = F.pad(x, (padding[1], padding[1])), (0, 0)
+        return F.conv2d(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class ColumnConv(Conv):
     """Its kernel is a column. A CPU is slow to convolve maps of few columns, so there it multiplies matrices."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if likes_channels_last(x):
+        if not is_plain_cpu(x):
             return super().forward(x)
-        weight, rows, stride = self.folded().permute(0, 2, 3, 1), x.shape[2], self._form["stride"][0]
-        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 0, *[self._form["padding"][0]] * 2))
+        weight, rows, stride, padding = self.folded().permute(0, 2, 3, 1), x.shape[2], self.stride[0], self.padding[0]
+        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 0, padding, padding))
         taps = torch.cat([padded[:, at : at + rows : stride] for at in range(weight.shape[1])], 3)
         return F.linear(taps, weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
@@ -51,7 +57,6 @@ class SpectralConv(Conv):
     """With spectral norm instead (arXiv:1802.05957), and one power iteration for each pass in training."""
 
     weight_u: Tensor
-    weight_v: Tensor  # type: ignore[assignment]
 
     def _adopt(self, weight: Tensor) -> None:
         self.weight_orig = nn.Parameter(weight)
@@ -77,9 +82,9 @@ def along_time(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> Con
     return Conv(nn.Conv1d(inputs, outputs, kernel, padding=kernel // 2 * dilation, dilation=dilation))
 
 
-def likes_channels_last(x: Tensor) -> bool:
-    """A CPU's wide convolutions in full precision do not."""
-    return not x.is_cpu or is_autocast(x)
+def is_plain_cpu(x: Tensor) -> bool:
+    """In full precision, a CPU has other kernels, whose wide convolutions are slower with the channels last."""
+    return x.is_cpu and not is_autocast(x)
 
 
 def as_row(x: Tensor) -> Tensor:
