@@ -15,7 +15,7 @@ from PIL import Image
 
 from gan_ddp import UserError, load_dataset
 from gan_ddp.cli import prepare
-from gan_ddp.data import open_data, open_pairs
+from gan_ddp.data import open_crops, open_data, open_pairs
 from gan_ddp.data.loading import data_config
 from gan_ddp.distributed.group import Group
 
@@ -196,6 +196,13 @@ def test_each_side_of_pairs_has_a_scale_that_its_val_folder_shares(tmp_path, cac
     assert other.fingerprint != data.fingerprint
 
 
+def test_an_upscalers_inputs_take_the_scale_of_its_targets(tmp_path):
+    keys = {"source": save(tmp_path / "HR", [np.float32(RAMP * 300 - 40)]), "resolution": 16}
+    config = data_config(**keys, inputs=save(tmp_path / "LR", [np.float32(RAMP * 300 - 40)[::2, :8]]))
+    given, target = open_crops(config, Group(), None, 2)[0]
+    assert torch.equal(given[0], target[0, ::2, :8])
+
+
 def test_an_own_data_set_has_one_scale_too():
     images = [Image.fromarray(np.uint16(RAMP * top)) for top in (1023, 4095)]
     data = open_data(data_config(resolution=16), Group(), images)
@@ -210,3 +217,11 @@ def test_a_packed_12_bit_file_keeps_its_scale_beside_16_bit_ones(tmp_path):
     save(tmp_path, [np.uint16(RAMP * 4095)], bitspersample=12, photometric="minisblack")
     Image.fromarray(np.uint16(RAMP * 65535)).save(tmp_path / "1.png")
     assert_shows(shown(tmp_path), [RAMP, RAMP])
+
+
+def test_deep_colours_keep_their_precision_in_every_format(tmp_path):
+    samples = np.uint16(COLOURS * 65000) + 3
+    files = {"a.ppm": b"P6 16 16 65535\n" + samples.astype(">u2").tobytes(), "b.png": imagecodecs.png_encode(samples)}
+    files["c.jp2"] = imagecodecs.jpeg2k_encode(samples, reversible=True)
+    for image in shown(write_files(tmp_path, files)):
+        assert np.array_equal((image.permute(1, 2, 0) * 257).round(), samples)
