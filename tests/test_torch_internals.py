@@ -24,6 +24,11 @@ def test_no_other_file_uses_one():
             ), path
 
 
+def test_weight_norm():
+    found = internals.with_norms(torch.tensor([[3.0, 4], [0, 2]]), torch.tensor([[10.0], [1]]))
+    assert found.tolist() == [[6, 8], [0, 1]]
+
+
 def test_operations_on_lists():
     tensors, ones = [torch.tensor([3.0, 4]), torch.tensor(2.0)], [torch.ones(2), torch.ones(())]
     assert [norm.item() for norm in internals.norm_of_each(tensors)] == [5, 2]

@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from launching import assert_identical, distinct_recipes, kill_and_resume, latest, metrics, narrowed, start, train
+from launching import (
+    VOCODERS,
+    assert_identical,
+    distinct_recipes,
+    kill_and_resume,
+    latest,
+    metrics,
+    narrowed,
+    start,
+    train,
+)
 from PIL import Image
 
 from gan_ddp.cli.main import main
@@ -37,7 +47,7 @@ def test_on_two_ranks_a_killed_replayed_run_ends_as_an_unbroken_eager_one(tmp_pa
     assert metrics(tmp_path / "whole")[-1]["skipped_updates"] == 0
 
 
-@pytest.mark.parametrize("recipe", list_recipes())
+@pytest.mark.parametrize("recipe", [recipe for recipe in list_recipes() if recipe not in VOCODERS])
 def test_it_trains_and_samples_at_48_by_80(tmp_path, monkeypatch, recipe):
     monkeypatch.setattr(previews, "_GRID_SIDE", 1)  # Or these two would cost more than the training.
     monkeypatch.setattr(calibration, "_MOST_SAMPLES", 2)

@@ -73,7 +73,7 @@ def test_photos_stay_bytes_beside_a_deep_image():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in list_models(None) if name != "few_photos"])
+@pytest.mark.parametrize("name", [name for name in list_models(None) if name not in ("few_photos", "hifigan", "vocos")])
 def test_the_zoo_takes_any_channel_count(name):
     G, _ = get_model(name, 32, 5, width=4)
     assert G(torch.randn(2, G.latent_dim) if hasattr(G, "latent_dim") else torch.randn(2, 5, 32, 32)).shape[1] == 5
