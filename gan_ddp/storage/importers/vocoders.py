@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 import yaml
-from pydantic import TypeAdapter
 
+from gan_ddp.config.registry import check_arguments
 from gan_ddp.config.schema import NetConfig
 from gan_ddp.data.sound.mel import Mel
 from gan_ddp.errors import UserError
@@ -77,7 +77,7 @@ def _hifigan(state: State, config: Any) -> StoredModel:
         raise Unusable("transformers' config.json does not say which mels it takes. Give HiFi-GAN's own checkpoint.")
     if missing := [key for key in (*MEL_KEYS.values(), *LAYOUT_KEYS.values(), "resblock") if key not in config]:
         raise Unusable(f"its {HIFIGAN_CONFIG} has no '{missing[0]}'. Give the one that it was trained with.")
-    mel = TypeAdapter(Mel).validate_python({ours: config[theirs] for ours, theirs in MEL_KEYS.items()})
+    mel = Mel(**check_arguments(Mel, {ours: config[theirs] for ours, theirs in MEL_KEYS.items()}, "mel"))
     layout = {ours: config[theirs] for ours, theirs in LAYOUT_KEYS.items()}
     version = 3 if str(config["resblock"]) == "2" else 2 if layout["width"] == VERSIONS[2].width else 1
     args = {"version": version, **layout, "discriminator_width": WIDTH}
@@ -98,7 +98,7 @@ def _vocos(state: State, config: Any) -> StoredModel:
     if (head["n_fft"], head["hop_length"], head.get("padding", "same")) != (fft, hop, padding):
         raise Unusable("its head and its mels differ in n_fft, hop_length or padding.")
     keys = {"rate": rate, "fft": fft, "hop": hop, "bands": bands, "centred": padding == "center"}
-    mel = TypeAdapter(Mel).validate_python(keys | {"style": "vocos", "high": None})
+    mel = Mel(**check_arguments(Mel, keys, "mel"), style="vocos", high=None)
     stored = state.get("feature_extractor.mel_spec.mel_scale.fb")
     if stored is not None and not torch.allclose(stored.double().T, torch.tensor(mel.filters()), atol=1e-3):
         raise Unusable(f"its mel filters are not those of its {VOCOS_CONFIG}. Give the one that it was trained with.")
