@@ -126,6 +126,7 @@ class _BySpectrum(nn.Module):
     def forward(self, waves: Tensor) -> list[Tensor]:
         waves, fft = waves[:, 0] - waves.mean(2), len(self.window)
         waves = 0.8 * waves / (waves.abs().amax(1, keepdim=True) + 1e-9)
+        waves = F.pad(waves, (0, max(fft // 2 + 1 - waves.shape[1], 0)))  # Or it could not be mirrored.
         with without_autocast(waves):
             spectra = stft(waves, self.window, fft // 4, fft // 2).permute(0, 3, 2, 1)
         bands = zip(self.band_convs, self.bands, strict=True)
