@@ -33,6 +33,7 @@ _OURS = ("resolution", "channels", "num_classes", "scale")  # A class's own argu
 _WINDOWED = {"upsampler": "pixelshuffle", "window_size": 8}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("SwinIR", "Swin2SR", "HAT", "ATD"), _WINDOWED),
+    "AuraSR": {"image_size": None, "input_image_size": None, "skip_connect_scale": 0.4},
     "DRCT": {"upsampler": "pixelshuffle"},
     "GRL": _WINDOWED
     | {"window_size": 32, "stripe_size": [64, 64], "stripe_shift": True, "anchor_window_down_factor": 4},
@@ -99,7 +100,8 @@ def gives_the_same(net: Callable[[Tensor], Tensor], descriptor: Any, channels: i
     for run in (lambda x: (net(2 * x - 1).clamp(-1, 1) + 1) / 2, descriptor):
         with private_randomness(0), torch.no_grad(), warnings.catch_warnings(action="ignore"):  # Some draw noise.
             results.append(run(torch.rand(1, channels, side, side)))
-    return results[0].shape == results[1].shape and torch.allclose(*results, atol=0.5 / 255)
+    ours, theirs = results
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs, atol=0.5 / 255)
 
 
 def _keywords(kind: type) -> dict[str, str]:
@@ -141,8 +143,10 @@ def _generator(name: str, channels: int, scale: int, args: dict[str, Any]) -> nn
             f"spandrel cannot build {label} at x{scale} with {args or 'its defaults'} and read it back "
             f"({type(error).__name__}: {first_line(error)}). Change its args or task.scale."
         ) from error
-    if descriptor is None or descriptor.purpose == "Inpainting":
-        raise UserError(f"spandrel does not read this {label} as a net from one image to another. Choose another.")
+    if descriptor is None:
+        raise UserError(f"spandrel would not recognise the weights of {label} with {args}. Stay nearer its defaults.")
+    if descriptor.purpose == "Inpainting":
+        raise UserError(f"{label} needs a mask beside each image. Choose an upscaler.")
     if (descriptor.scale, descriptor.output_channels) != (scale, channels):
         raise UserError(
             f"spandrel reads this {label} as x{descriptor.scale} with {descriptor.output_channels} channel(s), and the "
@@ -187,7 +191,7 @@ class SpandrelNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         x = (images + 1) / 2
         if not self._sizes.none:
-            sides = [round_up(torch.sym_max(side, self._sizes.minimum), self.stride) for side in x.shape[2:]]
+            sides: list[Any] = [round_up(torch.sym_max(side, self._sizes.minimum), self.stride) for side in x.shape[2:]]
             x = mirror_to(x, [torch.sym_max(*sides)] * 2 if self._sizes.square else sides)
         x = x if self.takes_channels_last else x.clone(memory_format=torch.contiguous_format)
         is_single = self._name in _ONE_IMAGE_A_CALL or (self._name == "SeemoRe" and not self.training)
