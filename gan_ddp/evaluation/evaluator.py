@@ -65,7 +65,7 @@ class Evaluator:
         self._first_real_features = group.together(self._try_extractor)
         self._width = self._first_real_features.shape[1]
 
-        self.metric_names = [*_DISTANCES, *_SHARES]
+        self.metric_names = [*_DISTANCES, *_SHARES] * (config.features != "pixels" or self._probe.task.compares_pixels)
         self.default_metric = "sliced_wasserstein" if config.features == "pixels" else "frechet_distance"
         if self._extractor.classifier is not None:
             self.metric_names.append("inception_score")
@@ -100,7 +100,7 @@ class Evaluator:
         blocks = [sums for _, sums in sorted(entry for each in self._group.gather(own_sums) for entry in each.items())]
         own = {name: sum(block[name] for block in blocks) / count for name in blocks[0]}
         own |= self._score_whole(generator)
-        return own | self._score(fake, quiet=bool(own))
+        return own | self._score(fake, quiet=bool(own)) if self.metric_names else own
 
     @torch.no_grad()
     def _score_whole(self, generator: nn.Module) -> dict[str, float]:

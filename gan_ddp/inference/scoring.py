@@ -83,7 +83,7 @@ def score(
         report = measure(model, _comparable(rivals or [model.description]), real, config, group)
     else:
         report = _score_images(subject, real, config, group)
-    if report.scores["frechet_distance"] == float("inf"):
+    if not math.isfinite(report.scores.get("frechet_distance", sum(report.scores.values()))):
         raise UserError(f"{subject} gives values that are not finite, so it has no score. Try an earlier checkpoint.")
     return report
 

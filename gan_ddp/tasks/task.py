@@ -26,6 +26,7 @@ class Task(nn.Module):
     needs_inputs = False  # If so, it cannot make G's inputs from the targets.
     paired = True  # Whether a fake should equal the real sample beside it.
     restores = False  # Whether it gives the picture that it is given, only better. Its greyness and alpha then hold.
+    compares_pixels = True  # Whether the distribution metrics mean anything on its samples' raw values.
     higher_is_better: tuple[str, ...] = ()  # Among its `metrics`.
 
     def prepare(self, G: Any, batch: Batch) -> Batch:
