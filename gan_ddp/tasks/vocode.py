@@ -31,6 +31,8 @@ class Vocode(Task):
     D's losses and features are summed, with its `head_weights` and `feature_weights` if it has any.
     """
 
+    compares_pixels = False
+
     def __init__(
         self,
         mel: dict[str, Any] | None = None,

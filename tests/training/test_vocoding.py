@@ -63,7 +63,7 @@ def test_whole_held_out_clips_are_heard_seen_and_scored(run, capsys):
 
     assert main(["evaluate", str(run), "--data", str(speech()), "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert found["held_out"] and found["mel"]["hop"] == 16
+    assert found["held_out"] and found["mel"]["hop"] == 16 and "kid" not in found
     assert (found["mel_l1"], found["stft"]) == pytest.approx((scores["eval/mel_l1"], scores["eval/stft"]), rel=1e-3)
 
 

@@ -123,7 +123,7 @@ class _Block(nn.Module):
             self.convs1, self.convs2 = dilated, nn.ModuleList(along_time(width, width, kernel) for _ in dilations)
 
     def forward(self, x: Tensor) -> Tensor:
-        for convs in zip(*self.children(), strict=True):  # type: ignore[call-overload]
+        for convs in zip(*self.children(), strict=True):
             residual = x
             for conv in convs:
                 residual = conv(F.leaky_relu(residual, SLOPE))
