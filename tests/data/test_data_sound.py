@@ -92,6 +92,7 @@ def test_a_damaged_file_gives_finite_samples_or_a_reason(length, changes):
         assert len(values) and np.isfinite(values).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mel", [Mel(), PUBLISHED_MEL, Mel(16_000, bands=40, window=800, hop=200, low=80, high=7600)])
 def test_mels_equal_those_of_transformers(mel):
     from transformers import audio_utils
@@ -182,6 +183,7 @@ def test_what_is_held_out_follows_from_the_sound_alone(tmp_path):
     assert 1 < len(held_out("first")) < 10
 
 
+@pytest.mark.slow
 def test_a_long_recording_is_many_clips_and_is_never_in_memory(tmp_path):
     ramp = np.linspace(0, 0.9, 8000 * 600, dtype=np.float32)  # A sample's value tells its place.
     save(tmp_path / "long.wav", ramp, 8000)

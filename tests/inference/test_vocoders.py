@@ -101,6 +101,7 @@ def close(found, expected):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_parameter_counts_are_the_published_ones():
     def count(net, without="nothing"):
         return sum(weight.numel() for name, weight in net.named_parameters() if not name.endswith(without))
@@ -158,6 +159,7 @@ def test_vocos_comes_in_and_goes_out(tmp_path, padding):
 
     reference, folder = published_vocos(tmp_path / "vocos", padding)
     G, waves = gan_ddp.load_generator(folder), torch.tensor(voice(0.2, 24_000)) + 0.05 * torch.randn(2, 4800)
+    waves[0] = torch.tensor(voice(0.2, 24_000))  # Its empty bands show any difference in rounding.
     close(G.mel(waves[:, None]), mels := reference.feature_extractor(waves))
     close(G(mels)[:, 0], reference.decode(mels))
 

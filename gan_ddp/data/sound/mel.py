@@ -136,8 +136,7 @@ class MelSpectrogram(nn.Module):
 
 def hann(length: int, fft: int) -> Tensor:
     """In the middle of an FFT's frame."""
-    window = np.pad(np.hanning(length + 1)[:-1], ((fft - length) // 2, (fft - length + 1) // 2))
-    return torch.tensor(window, dtype=torch.float32)
+    return F.pad(torch.hann_window(length), ((fft - length) // 2, (fft - length + 1) // 2))
 
 
 def stft(waves: Tensor, window: Tensor, hop: int, padding: int) -> Tensor:
