@@ -52,8 +52,8 @@ UPSCALER = ["task={scale: 2, backbone: null, perceptual: 0}", "model.args={width
 UPSCALER += ["train.pretrain_steps=1"]
 STYLEGAN3 = ["model.args={width: 4, layers: 3}", "loss.regularizers.r1.every=3", "augment.probability=0.5"]
 VOCODERS = {
-    "hifigan": "model.args={strides: [4, 4], kernels: [3], dilations: [[1, 3]], periods: [3], scales: 2}",
-    "vocos": "model.args={blocks: 2, periods: [3], ffts: [64]}",
+    "hifigan": "model.args={strides: [16], kernels: [3], dilations: [[3]], periods: [3], scales: 1}",
+    "vocos": "model.args={blocks: 1, periods: [3], ffts: [64]}",
 }
 SOUND = ["data={sample_rate: 8000, segment: 256}", "task.mel={fft: 64, hop: 16, bands: 8, high: null}"]
 
@@ -67,7 +67,7 @@ def narrowed(recipe):
     """Overrides that make a recipe tiny, and leave it all its techniques."""
     common = ["model.args.width=8", "data.resolution=16", "train.batch_size=4", "train.micro_batch_size=null"]
     if recipe in VOCODERS:
-        return [*common, *SOUND, f"data.source={speech()}", VOCODERS[recipe], "train.pretrain_steps=1"]
+        return [*common, *SOUND, f"data.source={speech()}", VOCODERS[recipe]]
     own = {
         "stylegan2_ada": ["loss.regularizers={r1: {every: 3}, path_length: {every: 2}}", "augment.probability=0.5"],
         "stylegan3_t": STYLEGAN3,
