@@ -80,17 +80,20 @@ class Stack(nn.Module):
 class Discriminator(nn.Module):
     PERIODS = (2, 3, 5, 7, 11)
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 512) -> None:
+        def n(channels: int) -> int:
+            return max(channels * width // 512, 16) if channels > 1 else 1
+
         super().__init__()
         columns = [(1, 32, 5, 3), (32, 128, 5, 3), (128, 512, 5, 3), (512, 1024, 5, 3), (1024, 1024, 5, 1)]
         columns += [(1024, 1, 3, 1)]
         lines = [(1, 128, 15, 1, 1), (128, 128, 41, 2, 4), (128, 256, 41, 2, 16), (256, 512, 41, 4, 16)]
         lines += [(512, 1024, 41, 4, 16), (1024, 1024, 41, 1, 16), (1024, 1024, 5, 1, 1), (1024, 1, 3, 1, 1)]
         by_period = [
-            Stack([nn.Conv2d(a, b, (k, 1), (s, 1), (k // 2, 0)) for a, b, k, s in columns]) for _ in self.PERIODS
+            Stack([nn.Conv2d(n(a), n(b), (k, 1), (s, 1), (k // 2, 0)) for a, b, k, s in columns]) for _ in self.PERIODS
         ]
         by_scale = [
-            Stack([nn.Conv1d(a, b, k, s, k // 2, groups=g) for a, b, k, s, g in lines], norm)
+            Stack([nn.Conv1d(n(a), n(b), k, s, k // 2, groups=g) for a, b, k, s, g in lines], norm)
             for norm in (spectral_norm, weight_norm, weight_norm)
         ]
         self.mpd, self.msd = (nn.ModuleDict({"discriminators": nn.ModuleList(each)}) for each in (by_period, by_scale))
@@ -121,7 +124,8 @@ def g_loss(on_reals: Results, on_fakes: Results) -> Tensor:
 
 def steps(config: Config, size: int, precision: Precision, wrap: Callable[[nn.Module], nn.Module]) -> Iterator[Tensor]:
     """G's loss after each step on `size` segments, without end. `wrap` puts a net on its device."""
-    G, D, device = wrap(Generator(config.model.args.get("width", 512))), wrap(Discriminator()), precision.device
+    width, device = config.model.args.get("width", 512), precision.device
+    G, D = wrap(Generator(width)), wrap(Discriminator(width))
     optimizers = {net: torch.optim.AdamW(net.parameters(), 2e-4, (0.8, 0.99)) for net in (G, D)}
     to_mels, for_loss = (MelSpectrogram(mel).to(device) for mel in (Mel(), replace(Mel(), high=None)))
     reals = 0.1 * torch.randn(size, 1, config.data.segment, device=device)

@@ -21,7 +21,7 @@ SHORT = ["train={steps: 3, device: cpu, threads: 1, precision: fp64}", "eval.eve
 
 
 def exact(recipe):
-    return ["--config", recipe, *narrowed(recipe), *SHORT, "data.held_out=0.4"]
+    return ["--config", recipe, *narrowed(recipe), *SHORT, "data.held_out=0.4", "train.pretrain_steps=1"]
 
 
 def read(path):
