@@ -11,7 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=path, required=True, metavar="PATH", help="a file's suffix chooses its format")
     parser.add_argument("--half", action="store_true", help="store the weights as float16, except in .onnx and .pt2")
     either = parser.add_mutually_exclusive_group()
-    either.add_argument("--format", metavar="LIBRARY", help="write a folder for that library: diffusers")
+    either.add_argument(
+        "--format", metavar="LIBRARY", help="write a folder for that library: diffusers or transformers"
+    )
     either.add_argument("--reverse", action="store_true", help="for the task cycle: the way from targets to inputs")
 
 

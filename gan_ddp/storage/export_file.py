@@ -24,7 +24,7 @@ DESCRIPTION_KEY, _VERSION_KEY = "gan_ddp.description", "gan_ddp.format_version"
 def encode_export(
     description: Description, state: dict[str, Tensor], half: bool = False, private: bool = False
 ) -> bytes:
-    tensors = {_PRIVATE * private + name: tensor for name, tensor in _stored(state, half).items()}
+    tensors = {_PRIVATE * private + name: tensor for name, tensor in storable(state, half).items()}
     text = description.model_dump_json()
     metadata = {_VERSION_KEY: str(3 if private else 2 if "${" in text else 1), DESCRIPTION_KEY: text}
     # safetensors writes the two entries in either order, and one model should give one file.
@@ -34,16 +34,16 @@ def encode_export(
 
 def encode_pth(state: dict[str, Tensor], half: bool = False) -> bytes:
     """In BasicSR's wrapper, which every reader of upscalers knows."""
-    torch.save({"params": _stored(state, half)}, content := io.BytesIO())
+    torch.save({"params": storable(state, half)}, content := io.BytesIO())
     return content.getvalue()
 
 
 def encode_safetensors(state: dict[str, Tensor], half: bool = False) -> bytes:
     """As Hugging Face's libraries store weights."""
-    return safetensors.torch.save(_stored(state, half), {"format": "pt"})
+    return safetensors.torch.save(storable(state, half), {"format": "pt"})
 
 
-def _stored(state: dict[str, Tensor], half: bool) -> dict[str, Tensor]:
+def storable(state: dict[str, Tensor], half: bool) -> dict[str, Tensor]:
     # safetensors refuses tied and channels-last tensors, hence the copies.
     tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
     return {name: tensor.half() if half and _worth_halving(tensor) else tensor for name, tensor in tensors.items()}

@@ -26,6 +26,7 @@ from gan_ddp.storage.importers.generators import read_foreign
 from gan_ddp.storage.importers.model_file import ModelFile
 from gan_ddp.storage.importers.upscalers import read_upscaler, spandrel_hint, with_discriminator
 from gan_ddp.storage.importers.vae import read_vae
+from gan_ddp.storage.importers.vocoders import read_vocoder
 from gan_ddp.storage.published import HUB, WEIGHTS, fetch, weights_in
 from gan_ddp.storage.runs.checkpoint_file import FURTHER_NET, as_checkpoint, is_checkpoint, read_newest
 from gan_ddp.tasks.batch import Batch
@@ -157,6 +158,8 @@ def list_pretrained() -> list[str]:
 def names_a_model(name: str) -> bool:
     """Whether a name is meant as a MODEL, and not as a source of images."""
     path = Path(name).expanduser()
+    if not path.suffix and path.is_file():  # HiFi-GAN's checkpoints have none.
+        return weights_in(path.parent) is not None
     if path.is_dir():
         return (path / "checkpoints").is_dir() or (path / "metrics.jsonl").exists() or weights_in(path) is not None
     return name.startswith(HUB) or name in list_pretrained() or path.suffix in (*WEIGHTS, ".onnx", ".pt2")
@@ -207,7 +210,7 @@ def _read(model: str | os.PathLike[str]) -> StoredModel:
     if (stored := next(filter(None, (read(file) for read in _READERS)), None)) is None:
         if file.metadata is not None:
             raise UserError(
-                f"{path} does not describe a model. Give a published upscaler or VAE, "
+                f"{path} does not describe a model. Give a published upscaler, VAE or vocoder, "
                 f"or a file that `gan-ddp export` wrote.{spandrel_hint()}"
             )
         raise UserError(
@@ -246,4 +249,4 @@ def _read_checkpoint(file: ModelFile) -> StoredModel | None:
 
 
 # Each gives None for a file that is not its own.
-_READERS = (read_export, _read_checkpoint, read_vae, read_foreign, read_upscaler)
+_READERS = (read_export, _read_checkpoint, read_vae, read_vocoder, read_foreign, read_upscaler)

@@ -22,7 +22,12 @@ class Layout(NamedTuple):
 
 
 _DIFFUSERS = tuple(f"diffusion_pytorch_model{variant}{suffix}" for variant in ("", ".*") for suffix in WEIGHTS)
-_LAYOUTS = (Layout("config.json", _DIFFUSERS, "vae/"), Layout("config.json", _DIFFUSERS))
+_LAYOUTS = (
+    Layout("config.json", _DIFFUSERS, "vae/"),
+    Layout("config.json", _DIFFUSERS),
+    Layout("config.json", ("g_[0-9]*", "generator*", "model.safetensors", "pytorch_model.bin")),
+    Layout("config.yaml", ("pytorch_model.bin",)),
+)
 
 
 def weights_in(folder: Path) -> Path | None:

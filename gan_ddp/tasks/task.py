@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gan_ddp.config.schema import DataConfig
@@ -25,6 +26,7 @@ class Task(nn.Module):
     needs_inputs = False  # If so, it cannot make G's inputs from the targets.
     paired = True  # Whether a fake should equal the real sample beside it.
     restores = False  # Whether it gives the picture that it is given, only better. Its greyness and alpha then hold.
+    compares_pixels = True  # Whether the distribution metrics mean anything on its samples' raw values.
     higher_is_better: tuple[str, ...] = ()  # Among its `metrics`.
 
     def prepare(self, G: Any, batch: Batch) -> Batch:
@@ -48,6 +50,10 @@ class Task(nn.Module):
     def discriminator_terms(self, scene: Scene) -> dict[str, Tensor]:
         """Likewise for D's."""
         return {}
+
+    def over_heads(self, scene: Scene, losses: list[Tensor]) -> Tensor:
+        """One adversarial loss from those of D's heads."""
+        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
 
     def adversarial_weight(self, scene: Scene, adversarial: Tensor, terms: dict[str, Tensor]) -> float | Tensor:
         return 1.0
