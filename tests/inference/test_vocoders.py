@@ -16,10 +16,9 @@ from gan_ddp.cli.main import main
 from gan_ddp.data.fields import Audio, audio
 from gan_ddp.data.sound.mel import Mel
 from gan_ddp.errors import UserError
-from gan_ddp.inference.vocoder_files import transformers_files
 from gan_ddp.models import get_model
 from gan_ddp.objectives.objective import Objective
-from gan_ddp.storage.loading import load_model, read_start
+from gan_ddp.storage.loading import read_start
 from gan_ddp.tasks import build_task
 from gan_ddp.tasks.vocode import stft_distance
 
@@ -134,13 +133,12 @@ def test_hifigan_comes_in_and_goes_out(hifigan, tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "own/g.pth")["generator"], as_published(reference))
     assert json.loads((tmp_path / "own/config.json").read_text()).items() >= CONFIG.items()
 
-    (out := tmp_path / "transformers").mkdir()
-    for name, content in transformers_files(load_model(folder), False).items():
-        (out / name).write_bytes(content)
+    out = tmp_path / "transformers"
+    assert main(["export", str(folder), "--out", str(out), "--format", "transformers"]) == 0
     theirs, report = SpeechT5HifiGan.from_pretrained(out, output_loading_info=True)
     assert not any(report.values())
     close(theirs(mels.transpose(1, 2))[:, None], G(mels))
-    close(gan_ddp.load_generator(out / "model.safetensors")(mels), expected)  # Its weight norm is folded.
+    close(gan_ddp.load_generator(out)(mels), expected)  # Its weight norm is folded.
 
 
 def test_version_3_has_one_convolution_for_each_dilation():

@@ -87,9 +87,10 @@ class Files(Source):
         if split is None and not any(by_path):
             notes += _held_out_without_train(self._names)
         self.statements = [] if encoding else files.guesses()
-        self.notes = notes + passed_over(
-            [name for name in container.names if may_hold_images(name) and not name.lower().endswith(wanted.suffixes)]
-        )
+        others = [
+            name for name in container.names if may_hold_images(name) and not name.lower().endswith(wanted.suffixes)
+        ]
+        self.notes = notes + passed_over(others * (wanted.suffixes == IMAGE_SUFFIXES))
 
     def _find_labels(self, files: LabelFiles, is_merged: bool) -> tuple[Labels, list[str]]:
         if (found := files.labels(self._names)) is not None:

@@ -177,8 +177,7 @@ def clips(config: DataConfig, dataset: Any, mel: Mel, peaks: Peaks | None) -> Tr
     data = Clips(splits.train, audio, mels, peaks)
     if config.inputs:
         data.require_own_mels()
-    # The store also notes which files it passed over that may hold images.
-    notes = (note for part in splits.train for note in part.column.notes if "may hold images" not in note)
+    notes = (note for part in splits.train for note in part.column.notes)
     data.skipped, data.notes = skipped, [*dict.fromkeys(notes), *_note_low_rates(splits.train[0], mel.rate)]
     held_out = Clips(splits.held_out, audio, mels, peaks) if splits.held_out else None
     return Division(data, config.held_out, held_out, splits.name).apply()
