@@ -64,7 +64,7 @@ class UserColumn:
             return Array((len(self.floats), *size), self.value_ranges)
         if channels:
             require_channels(channels, 0)
-        _, sizes, are_grey, are_cut_out = map(np.array, zip(*self._examples, strict=True))
+        _, sizes, are_grey, are_cut_out, _ = map(np.array, zip(*self._examples, strict=True))
         known = self.preparation.describe(sizes, are_cut_out)
         return Image((channels or (1 if are_grey.all() else 3), *size), self.value_ranges, **known)
 
