@@ -86,7 +86,7 @@ CLAIMS = {
     "image.npz": (lambda: zip_claiming(4 * GB, "x.npy", npy_header(1, 60_000, 60_000)), "500,000,000 pixels"),
     "count.npz": (lambda: zip_claiming(4 * GB, "x.npy", npy_header(6 * 10**8, 1, 5)), "600,000,000 images"),
     "total.npz": (lambda: zip_claiming(2**47, "x.npy", npy_header(10**8, 1000, 1000)), r"unpacks to 100\.0 TB"),
-    "within.npz": (lambda: zip_claiming(2 * GB, "x.npy", npy_header(1900, 1000, 1000)), "memory"),
+    "within.npz": (lambda: zip_claiming(4 * GB, "x.npy", npy_header(3900, 1000, 1000)), "memory"),
     "set/short-images-idx3-ubyte.gz": (lambda: idx_claiming(2**32 - 1, 2**32 - 1, 28), "cut short"),
     "set/large-images-idx3-ubyte.gz": (lambda: idx_claiming(1, 50_000, 50_000), "500,000,000 pixels"),
     "set/many-images-idx3-ubyte.gz": (lambda: idx_claiming(3_000_000, 28, 28), "memory"),
