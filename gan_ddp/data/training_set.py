@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from gan_ddp.config.schema import LONGEST_SIDE
 from gan_ddp.data.fields import Field, Image, Label
 from gan_ddp.data.history import KEY, key_of
 
@@ -46,8 +47,8 @@ class TrainingSet(Dataset[tuple[Tensor, Any]], ABC):
     def samples(self, indices: Indices, seeds: Sequence[int] | None = None) -> Samples:
         """As they are stored. `seeds`, one an item, fix all that is random about it."""
 
-    def whole(self, index: int) -> Samples:
-        """A batch of one item, which a view of crops leaves uncropped."""
+    def whole(self, index: int, longest: int = LONGEST_SIDE) -> Samples:
+        """A batch of one item, which a view of crops leaves uncropped. It cuts an image to the `longest` side."""
         return self.samples([index])
 
     def sizes(self) -> np.ndarray:

@@ -106,9 +106,8 @@ class Evaluator:
     def _score_whole(self, generator: nn.Module) -> dict[str, float]:
         def measure(index: int) -> dict[str, Tensor]:
             with private_randomness(0, self._group.device), tf32(False):
-                return self._probe.task.whole_metrics(
-                    generator, self._probe.whole(generator, index, bool(self._num_classes))
-                )
+                batch = self._probe.whole(generator, index, bool(self._num_classes), math.isqrt(self._whole_pixels))
+                return self._probe.task.whole_metrics(generator, batch)
 
         return mean_scores(measure, self._whole_indices, self._group, self._stop)
 

@@ -64,9 +64,9 @@ class Probe:
             batch = self._batch(G, count, rows, labels, _Numbered, ("evaluation", "latents"))
             return self.task.infer(G, batch), batch
 
-    def whole(self, G: nn.Module, index: int, conditional: bool) -> Batch:
+    def whole(self, G: nn.Module, index: int, conditional: bool, longest: int) -> Batch:
         dtype = next((weight.dtype for weight in G.parameters()), torch.float32)
-        samples = self.data.to_net(self.data.whole(index), self.device, dtype)
+        samples = self.data.to_net(self.data.whole(index, longest), self.device, dtype)
         draws = Draws(("evaluation", "whole"), 1, device=self.device, dtype=dtype)
         return self.task.prepare(G, Batch.of(samples, conditional, draws=draws))
 

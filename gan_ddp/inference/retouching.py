@@ -126,10 +126,8 @@ class Retoucher:
     def _info(self, page: DeepImage, keeps_units: bool) -> dict[str, object]:
         dpi = page.info.get("dpi") or ()  # Pillow gives 1 for a TIFF that has none.
         info = page.info | {"dpi": [float(each) * self.net.scale for each in dpi if min(dpi) > 1]}
-        axes = page.info.get("axes") if keeps_units else None
-        return (
-            info | {"axes": axes or getattr(self.made, "axes", None)} | ({} if self.restores else {"icc_profile": None})
-        )
+        info |= {} if keeps_units else {"axes": getattr(self.made, "axes", None)}
+        return info if self.restores else info | {"icc_profile": None}
 
     @cached_property
     def _known_ranges(self) -> dict[str, Range]:

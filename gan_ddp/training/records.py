@@ -35,7 +35,7 @@ from gan_ddp.training.preflight import Findings
 from gan_ddp.training.setup import Setup
 from gan_ddp.training.sharded_state import HeldCheckpoint
 
-_WHOLE_PIXELS = 64_000_000
+_WHOLE_PIXELS = {"cpu": 2048**2, "cuda": 8192**2}  # That an evaluation scores uncropped.
 
 
 def refuse_faults(setup: Setup, findings: Findings) -> None:
@@ -151,7 +151,7 @@ def _scorer(setup: Setup, data: TrainingSet, generator: nn.Module, findings: Fin
             strategy.group,
             task=task,
             micro_batch_size=setup.shard.micro_size,
-            whole_pixels=_WHOLE_PIXELS,
+            whole_pixels=_WHOLE_PIXELS[strategy.group.device.type],
         )
         inputs = strategy.group.on_leader(lambda: evaluator.inputs_digest(generator))
         scorer = Scorer(config, evaluator, findings.task_metrics, inputs)

@@ -9,9 +9,15 @@ from launching import metrics, narrowed
 from PIL import Image
 from skimage.color import rgb2ycbcr
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+from torch import nn
 
 from gan_ddp.cli.main import main
+from gan_ddp.config.schema import EvalConfig
+from gan_ddp.data import to_uint8
 from gan_ddp.data.images.degradation import shrink
+from gan_ddp.data.loading import data_config
+from gan_ddp.distributed.group import Group
+from gan_ddp.evaluation.evaluator import Evaluator
 from gan_ddp.tasks import upscale
 
 SIZES = [(41, 90), (64, 50), (36, 36)]
@@ -63,3 +69,16 @@ def test_training_evaluate_and_a_folder_of_results_agree_with_the_reference(tmp_
     for border, words in [(2, []), (0, ["--border", "0"])]:
         found = scores("results", "--data", "set/val", "--paired", *words)
         assert [found["psnr_y"], found["ssim_y"]] == reference("results", border)
+
+
+def test_a_run_scores_only_so_many_pixels_of_large_photos():
+    class Sizes(upscale.Upscale):
+        def whole_metrics(self, G, batch):
+            seen.append(batch.reals)
+            return {}
+
+    photo, seen = np.random.default_rng(0).integers(0, 256, (60, 40, 3), np.uint8), []
+    task = Sizes(2, perceptual=0, backbone=None)
+    data = task.open_data(data_config(resolution=8, held_out=0), Group(), [photo, photo])
+    Evaluator(EvalConfig(), data, 0, Group(), task=task, whole_pixels=48**2).evaluate(nn.Upsample(scale_factor=2))
+    assert len(seen) == 1 and np.array_equal(to_uint8(seen[0])[0].permute(1, 2, 0), photo[6:54])

@@ -106,7 +106,7 @@ class Clips(TrainingSet):
         cuts = zip(chosen, item_seeds, strict=True)
         return self._stacked([self._segment(self._clips[at], self.item_shape[1], seed) for at, seed in cuts])
 
-    def whole(self, index: int) -> Samples:
+    def whole(self, index: int, longest: int = 0) -> Samples:
         clip = self._clips[index]
         return self._stacked([self._segment(clip, self._mel.rounded_up(clip.stop - clip.start), None)])
 

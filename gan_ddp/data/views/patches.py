@@ -89,8 +89,8 @@ class Patches(TrainingSet):
             crops = list((pool.map if self._threads > 1 else map)(self._item, chosen, item_seeds))
         return self._stacked(crops)
 
-    def whole(self, index: int) -> Samples:
-        return self._stacked([self._item(index, None, is_whole=True)])
+    def whole(self, index: int, longest: int = LONGEST_SIDE) -> Samples:
+        return self._stacked([self._item(index, None, min(longest, LONGEST_SIDE))])
 
     def sizes(self) -> np.ndarray:
         targets = self._parts[0]
@@ -107,7 +107,7 @@ class Patches(TrainingSet):
             name + side: (digest, "") for part, side in sides for name, digest in part.column.files(part.rows).items()
         }
 
-    def _item(self, index: int, seed: int | None, is_whole: bool = False) -> list[np.ndarray]:
+    def _item(self, index: int, seed: int | None, whole_up_to: int = 0) -> list[np.ndarray]:
         """The target, then any input, and then any sharpened target."""
         index, cropping = range(len(self))[index], self._cropping
         places, targets = [index % len(part) for part in self._parts], self._parts[0]
@@ -123,7 +123,7 @@ class Patches(TrainingSet):
         parts = self._parts if self._has_own_input(places[0], draws if is_random else None) else self._parts[:1]
         frames = [self._read(part, place, seed) for part, place in zip(parts, places, strict=False)]
         steps = [cropping.scale, 1] if len(frames) == 2 else [1]  # An input's pixel is `scale` of its target's.
-        fields = self._uncropped(frames) if is_whole else self._cut_fields[: len(frames)]
+        fields = self._uncropped(frames, whole_up_to) if whole_up_to else self._cut_fields[: len(frames)]
         rooms = np.array([np.subtract(at.shape[:-1], each.shape[1:]) for at, each in zip(frames, fields, strict=True)])
         if rooms.min() < 0:
             raise UserError(
@@ -133,7 +133,8 @@ class Patches(TrainingSet):
         rooms //= np.array(steps)[:, None]
         if cropping.paired:
             rooms = rooms.min(axis=0, keepdims=True)
-        fixed = rooms * 0 if is_whole else rooms // 2  # Papers cut off the far edges, for the scale to divide a side.
+        # Of a whole image, papers cut off the far edges, for the scale to divide its sides.
+        fixed = rooms // 2 * (rooms >= cropping.scale if whole_up_to else 1)
         corners = np.broadcast_to(draws.randint(rooms + 1) if is_random else fixed, (len(frames), rooms.shape[1]))
         quarters = 1 if len(set(self.item_shape[1:])) == 1 else 2  # A rectangle takes only half turns.
         turns = quarters * draws.randint(4 // quarters) if is_random and cropping.turns else 0
@@ -153,10 +154,10 @@ class Patches(TrainingSet):
             return True
         return self._parts[1].has(place) and (draws is None or draws.rand() >= degradation.share)
 
-    def _uncropped(self, frames: list[np.ndarray | StoredFrame]) -> list[Field]:
+    def _uncropped(self, frames: list[np.ndarray | StoredFrame], longest: int) -> list[Field]:
         scale = self._cropping.scale
         lengths = [np.array(frame.shape[:-1]) // step for frame, step in zip(frames, [scale, 1], strict=False)]
-        size = np.min(lengths, axis=0).clip(max=LONGEST_SIDE // scale if self.is_images else None)
+        size = np.min(lengths, axis=0).clip(max=longest // scale if self.is_images else None)
         fields = zip(self._cut_fields[: len(frames)], [scale, 1], strict=False)
         return [replace(each, shape=(each.shape[0], *(size * step).tolist())) for each, step in fields]
 
