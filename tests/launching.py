@@ -187,13 +187,13 @@ def start_python(run_dir, *overrides, ranks=1, recipe=None, **objects):
     return Job(_train_from_python, pickle.dumps((recipe, [*overrides, f"run.dir={run_dir}"], objects)), ranks=ranks)
 
 
-def kill_and_resume(run_dir, *overrides, callbacks=(), **options):
-    """Train with a SIGKILL after step 3, launch again, and return the last checkpoint."""
+def kill_and_resume(run_dir, *overrides, callbacks=(), then=(), **options):
+    """Train with a SIGKILL after step 3, launch again with the overrides `then`, and return the last checkpoint."""
     callbacks = [*callbacks, Kill(3, run_dir.with_suffix(".killed"))]
     launch = partial(start_python, run_dir, *overrides, "checkpoint.every=2", callbacks=callbacks, **options)
     job = launch()
     assert job.wait()[0] == -signal.SIGKILL, job.output
-    assert "from step 2" in launch().expect(0)
+    assert "from step 2" in launch(*then).expect(0)
     return latest(run_dir)
 
 

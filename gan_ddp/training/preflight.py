@@ -101,10 +101,12 @@ def _try_copies(setup: Setup, data: TrainingSet, originals: dict[str, nn.Module]
         with precision.autocast(), Endings() as endings:
             _first_pass(task, nets, phases, batch, findings, endings)
         with torch.no_grad():
-            findings.task_metrics = [*task.metrics(task.infer(G, batch), batch), *task.whole_metrics(G, batch)]
+            findings.task_metrics = list(task.metrics(task.infer(G, batch), batch))
         with watching_behaviour(objective, precision.device) as findings.behaviour["objective"]:
             _run_phases(phases, nets, objective, bare, precision, findings)
         findings.behaviour["objective"].batch_norms = 0  # Those of the nets were counted too.
+        with torch.no_grad():  # As the average is scored: a batch norm cannot train on one sample.
+            findings.task_metrics += task.whole_metrics(G.eval(), batch)
     for weight in G.parameters() if is_sharded else ():
         weight.data = weight.new_empty(0)  # The average will bring its own shards.
     return findings

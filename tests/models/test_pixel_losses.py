@@ -55,10 +55,13 @@ def references(a, b, scales):
 def test_the_task_weighs_each_loss_as_it_is_defined(size, scales):
     images, targets = pair(*size)
     weights, expected = {"l1": 2, "charbonnier": 3, "ms_ssim": 5, "color": 7}, references(images, targets, scales)
-    scene = SimpleNamespace(**dict(zip(("fakes", "reals"), ours(images, targets), strict=True)))
+    fakes, reals = ours(images, targets)
+    scene = SimpleNamespace(fakes=fakes, reals=reals, batch=SimpleNamespace(extras={}))
+    sharpened = SimpleNamespace(fakes=fakes, reals=fakes, batch=SimpleNamespace(extras={"sharpened": reals}))
     task = Upscale(backbone=None, perceptual=0, **weights)
     found = {name: term.item() for name, term in task.generator_terms(scene).items()}
     assert found == pytest.approx({name: weights[name] * expected[name] for name in weights}, rel=1e-6)
+    assert task.generator_terms(sharpened) == task.generator_terms(scene)
     assert task.pretraining_terms(scene) == {"pretraining_charbonnier": pytest.approx(expected["charbonnier"])}
     assert list(Upscale(backbone=None, perceptual=0).generator_terms(scene)) == ["l1"]
 

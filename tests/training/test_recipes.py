@@ -29,20 +29,22 @@ ACCUMULATING = ("dcgan", "stylegan2_ada", "cyclegan")  # It doubles the time to 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_replayed_on_one_rank_it_equals_eager_bit_for_bit(tmp_path, recipe):
-    base = ["--config", recipe, *narrowed(recipe), *SHORT, "train.precision=bf16"]
+    precision = "fp32" if recipe == "few_photos" else "bf16"  # Most CPUs would take half a minute over its backbone.
+    base = ["--config", recipe, *narrowed(recipe), *SHORT, f"train.precision={precision}"]
     assert "Updates are replayed" in start(tmp_path / "replayed", "train.replay=true", base=base).expect(0)
-    assert_identical(train(tmp_path / "replayed", base=base), train(tmp_path / "eager", base=base))
+    assert_identical(latest(tmp_path / "replayed"), train(tmp_path / "eager", base=base))
     assert metrics(tmp_path / "eager")[-1]["skipped_updates"] == 0
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_on_two_ranks_a_killed_replayed_run_ends_as_an_unbroken_eager_one(tmp_path, recipe):
+def test_on_two_ranks_a_killed_run_resumes_replayed_and_ends_as_an_unbroken_eager_one(tmp_path, recipe):
     options = [*narrowed(recipe), *SHORT, "train.precision=fp32"]
     options.append("data.resolution=[16,24]")  # The test above is on squares.
     if recipe in ACCUMULATING:
         options.append("train={batch_size: 8, micro_batch_size: 2}")
     whole = train(tmp_path / "whole", ranks=2, base=["--config", recipe, *options])
-    assert_identical(kill_and_resume(tmp_path / "broken", *options, "train.replay=true", ranks=2, recipe=recipe), whole)
+    resumed = kill_and_resume(tmp_path / "broken", *options, then=["train.replay=true"], ranks=2, recipe=recipe)
+    assert_identical(resumed, whole)
     assert whole["step"] == 4
     assert metrics(tmp_path / "whole")[-1]["skipped_updates"] == 0
 
