@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gan_ddp.config.schema import LONGEST_SIDE
 from gan_ddp.data import TrainingSet
 from gan_ddp.distributed.draws import Draws, derive_seed, private_randomness
 from gan_ddp.tasks.batch import Batch
@@ -64,7 +65,7 @@ class Probe:
             batch = self._batch(G, count, rows, labels, _Numbered, ("evaluation", "latents"))
             return self.task.infer(G, batch), batch
 
-    def whole(self, G: nn.Module, index: int, conditional: bool, longest: int) -> Batch:
+    def whole(self, G: nn.Module, index: int, conditional: bool, longest: int = LONGEST_SIDE) -> Batch:
         dtype = next((weight.dtype for weight in G.parameters()), torch.float32)
         samples = self.data.to_net(self.data.whole(index, longest), self.device, dtype)
         draws = Draws(("evaluation", "whole"), 1, device=self.device, dtype=dtype)
