@@ -99,7 +99,7 @@ def examine(name: str, folder: Path, cells: list[str]) -> None:
     cells.append(str(levels_off(file, file, photo)))
 
     train = ["train", f"run.init_from={file}", f"data.source={folder / 'photos.npy'}", *TRAINING]
-    train.append(f"data.resolution={max(16 * net.scale, 32)}")
+    train += [f"data.resolution={max(16 * net.scale, 32)}", "task.degradation=jpeg"]
     run(*train, f"run.dir={folder / 'whole'}", "train.steps=2")
     tuned = gan_ddp.load_generator(folder / "whole").state_dict()
     moved = any(not torch.equal(tuned[key], each) for key, each in gan_ddp.load_generator(file).named_parameters())
