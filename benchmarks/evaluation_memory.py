@@ -44,7 +44,7 @@ def main() -> None:
     torch.manual_seed(0)
     generator = nn.Identity()
     generator.latent_dim = args.width
-    evaluator = Evaluator(EvalConfig(samples=args.samples), Noise(args.samples, args.width), 0, Group())
+    evaluator = Evaluator(EvalConfig(samples=args.samples), Noise(args.samples, args.width), None, Group())
     before, started = peak_megabytes(), time.process_time()
     print(evaluator.evaluate(generator))
     print(f"{time.process_time() - started:.0f} s of CPU; peak memory rose by {peak_megabytes() - before:.0f} MB")

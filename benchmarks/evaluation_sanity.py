@@ -35,7 +35,7 @@ def main() -> int:
     half = held_out[labels < len(data.class_names) // 2]
 
     config = EvalConfig(features=args.features, samples=args.samples, batch_size=8)
-    evaluator = Evaluator(config, Part(data, reference), len(description.class_names), Group())
+    evaluator = Evaluator(config, Part(data, reference), description.label, Group())
     scores = {
         "held-out real": evaluator.evaluate_data(Part(data, held_out)),
         "half the classes": evaluator.evaluate_data(Part(data, half)),

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from judge import judge
+from judge import JUDGES, judge
 
 LAUNCH = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "-m", "gan_ddp"]
 
@@ -28,7 +28,8 @@ def main() -> None:
         settings = [f"run.dir={run}", f"run.seed={seed}", *args.overrides]
         subprocess.run([*LAUNCH, "train", *settings], check=True, stdout=subprocess.DEVNULL)
         seconds = round(time.monotonic() - began)
-        print(json.dumps({"seed": seed, "seconds": seconds, **judge(str(run))}), flush=True)
+        verdicts = {design: judge(str(run), design=design) for design in JUDGES}
+        print(json.dumps({"seed": seed, "seconds": seconds, **verdicts}), flush=True)
 
 
 if __name__ == "__main__":

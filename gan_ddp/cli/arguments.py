@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,8 +48,15 @@ def using_model(args: argparse.Namespace) -> Iterator["Model"]:
         )
 
 
+def add_labels(parser: argparse.ArgumentParser, default_class: str) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--class", dest="wanted", metavar="NAME_OR_INDEX", help=f"default: {default_class}")
+    meaning = "such as age=30,smile=1; other columns are drawn from the data's rows"
+    either.add_argument("--condition", dest="wanted", action=_Values, metavar="NAME=VALUE", help=meaning)
+
+
 def add_drawing(parser: argparse.ArgumentParser, default_class: str) -> None:
-    parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help=f"default: {default_class}")
+    add_labels(parser, default_class)
     parser.add_argument(
         "--truncation", type=float, action=_Finite, default=1.0, metavar="PSI", help="below 1: safer, less varied"
     )
@@ -65,6 +73,18 @@ class _Finite(argparse.Action):
         if not math.isfinite(value):
             raise UserError(f"{option} is {value}. Give a number, usually between 0.5 and 1.")
         setattr(namespace, self.dest, value)
+
+
+class _Values(argparse.Action):
+    """A comma starts another column only before `NAME=`, so `tags=red,big,age=1,5` has two."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, text: Any, option: str | None = None) -> None:
+        values = dict(earlier) if isinstance(earlier := getattr(namespace, self.dest), dict) else {}
+        for name, is_given, value in (part.partition("=") for part in re.split(r",(?=[^,=]+=)", text.strip(", "))):
+            if not is_given or name.strip() in values:
+                raise UserError(f"Cannot read {option} '{text}'. Give each name once, as in age=30,smile=1.")
+            values[name.strip()] = value
+        setattr(namespace, self.dest, values)
 
 
 class _Paths(argparse.Action):

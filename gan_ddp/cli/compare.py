@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     from gan_ddp.inference.scoring import score
     from gan_ddp.storage.loading import choose_device, load_model
 
-    subjects = Subjects(parse_seeds(args.seeds, MOST_IN_GRID), args.images, args.class_name, args.truncation)
+    subjects = Subjects(parse_seeds(args.seeds, MOST_IN_GRID), args.images, args.wanted, args.truncation)
     device, measure = choose_device(args.device), None
     if args.data:
         real, config = read_scoring(args)

@@ -26,6 +26,6 @@ def run(args: argparse.Namespace) -> None:
     seeds = parse_seeds(args.seeds, _MOST_STOPS) if args.seeds is not None else [] if args.latents else list(range(4))
     with using_model(args) as model:
         frames = write_animation(
-            model, seeds, args.out, args.class_name, args.truncation, args.frames, args.fps, args.latents, args.scale
+            model, seeds, args.out, args.wanted, args.truncation, args.frames, args.fps, args.latents, args.scale
         )
         console.show(f"Wrote {frames:,} frames to {args.out}")

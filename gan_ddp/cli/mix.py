@@ -22,5 +22,5 @@ def run(args: argparse.Namespace) -> None:
     rows, columns = parse_seeds(args.rows, MOST_IN_GRID), parse_seeds(args.columns, MOST_IN_GRID)
     layers = None if args.layers is None else parse_seeds(args.layers, MOST_IN_GRID, noun="layer")
     with using_model(args) as model:
-        layers, count = write_mixing(model, rows, columns, args.out, layers, args.class_name, args.truncation)
+        layers, count = write_mixing(model, rows, columns, args.out, layers, args.wanted, args.truncation)
         console.show(f"Wrote {args.out}. Of the layers 0-{count - 1}, the columns give {','.join(map(str, layers))}.")

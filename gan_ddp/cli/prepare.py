@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resolution", type=parse_resolution, metavar="R", help="a side or HEIGHT,WIDTH")
     parser.add_argument("--channels", type=int, help="default: as the source has them")
     parser.add_argument("--fit", choices=("crop", "pad"), default="crop", help="for images of other proportions")
+    parser.add_argument("--condition", metavar="COLUMNS", help="as data.condition, such as age,smile")
     add_value_range(parser, "as data.value_range")
     parser.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help="one of data.args; repeatable")
     place = parser.add_mutually_exclusive_group()
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 def _settings(args: argparse.Namespace) -> list[str]:
     """The options, as overrides for `train`."""
     options = {"resolution": args.resolution and spelled(args.resolution), "channels": args.channels}
-    options |= {"fit": args.fit, "cache_dir": args.cache_dir}
+    options |= {"fit": args.fit, "cache_dir": args.cache_dir, "condition": args.condition}
     settings = [f"data.{key}={value}" for key, value in options.items() if value not in (None, "crop")]
     if args.out:  # The folder has the rest in it.
         return settings
@@ -53,6 +54,7 @@ def _images(args: argparse.Namespace, source: str) -> None:
     from gan_ddp.data.preparing import describe, prepare
 
     options = {"resolution": args.resolution, "channels": args.channels, "fit": args.fit, "cache_dir": args.cache_dir}
+    options["condition"] = args.condition
     config = data_config(source=source, args=parse_arguments(args.arg), value_range=args.value_range, **options)
     _show(describe(prepare(config, args.out)), [f"data.source={args.out or source}", *_settings(args)])
 

@@ -3,14 +3,14 @@
 import argparse
 
 from gan_ddp import console
-from gan_ddp.cli.arguments import add_model, path, using_model
+from gan_ddp.cli.arguments import add_labels, add_model, path, using_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("image", type=path, metavar="IMAGE", help="cropped and resized as the training images were")
     parser.add_argument("--out", type=path, required=True, metavar="DIR", help="gets both images and the latent")
-    parser.add_argument("--class", dest="class_name", metavar="NAME_OR_INDEX", help="default: the one that fits best")
+    add_labels(parser, default_class="the one that fits best")
     parser.add_argument("--steps", type=int, default=300, metavar="N", help="of gradient descent (default: 300)")
     parser.add_argument("--seed", type=int, default=0, help="for the starting points (default: 0)")
     parser.add_argument("--perceptual", metavar="NAME", help="vgg16 (the default), vgg19, resnet18, dinov2 or none")
@@ -25,13 +25,13 @@ def run(args: argparse.Namespace) -> None:
             model,
             args.image,
             args.out,
-            args.class_name,
+            args.wanted,
             args.steps,
             args.seed,
             args.perceptual,
             args.perceptual_weights,
         )
-        if "labels" in found.inputs:
+        if model.description.class_names:
             console.show(f"Class: {model.description.class_names[int(found.inputs['labels'])]}")
         console.show(f"Error: {found.error:.1f} of 255 levels, root mean square")
         console.show(f"Wrote target.png, projected.png and latent.safetensors to {args.out}")

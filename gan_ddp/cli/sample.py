@@ -20,5 +20,5 @@ def run(args: argparse.Namespace) -> None:
 
     seeds = parse_seeds(args.seeds) if args.seeds is not None else [] if args.latents else list(range(64))
     with using_model(args) as model:
-        count = write_samples(model, seeds, args.out, args.class_name, args.truncation, args.grid, args.latents)
+        count = write_samples(model, seeds, args.out, args.wanted, args.truncation, args.grid, args.latents)
         console.show(f"Wrote {count:,} sample(s){' and grid.png' if args.grid else ''} to {args.out}")

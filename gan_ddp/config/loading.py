@@ -97,6 +97,8 @@ class Request:
                 recipe = read_recipe(RECIPE_FOR_OTHER_NETS)
         values: dict[str, Any] = {"run": {"recorded_recipe": name}}
         below, above = (parts_that_apply(each, draft, inherited.has_generator) for each in (recipe, self.file or {}))
+        if draft and draft.data.condition:  # A mirror image would have another pose or position, and the same label.
+            below = [*below, {"data": {"flip": False}}]
         for part in [*below, *inherited.settings, *above]:
             _lay_over(values, [part])
         _lay_over(values, self.overrides)

@@ -58,6 +58,16 @@ def read_resolution(typed: object) -> int | tuple[int, int]:
 CheckedResolution = Annotated[int | tuple[int, int], BeforeValidator(read_resolution)]
 
 
+def _one_or_several(value: Any) -> Any:
+    names = value.strip("[]").split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+    return (
+        [each.strip() if isinstance(each, str) else each for each in names] if isinstance(names, list) else names or []
+    )
+
+
+Names = Annotated[list[str], BeforeValidator(_one_or_several)]
+
+
 def validate_as_typed(value: Any, validate: Callable[[Any], Any]) -> Any:
     """Where a number is wanted, `"64"` is one too, and `1e5` is a whole one."""
     try:
@@ -101,16 +111,11 @@ class RunConfig(Section):
     dir: Annotated[str, Field(min_length=1)] = "runs/default"
     seed: Count = 0
     init_from: str | None = None
-    freeze: list[str] = []
+    freeze: Names = []
     freeze_d_layers: Count = 0
     trust_code: bool = False
     changed_data: Literal["refuse", "continue"] = "refuse"
     recorded_recipe: str | None = None
-
-    @field_validator("freeze", mode="before")
-    @classmethod
-    def _take_one_or_several(cls, value: Any) -> Any:
-        return [each.strip() for each in value.split(",")] if isinstance(value, str) else value or []
 
 
 class DataConfig(Section):
@@ -118,6 +123,7 @@ class DataConfig(Section):
     resolution: CheckedResolution = 32
     channels: Channels | None = None  # None: as the source has them.
     conditional: bool | None = False  # None: if the source has labels.
+    condition: Names = []  # Columns that make a vector for each sample, in place of its class.
     fit: Literal["crop", "pad"] = "crop"
     flip: bool = False
     cache: bool = True
@@ -135,6 +141,11 @@ class DataConfig(Section):
     # For sound.
     sample_rate: Annotated[PositiveCount, Field(ge=1000, le=768_000)] = 22_050
     segment: Annotated[PositiveCount, Field(le=2**24)] = 8192
+
+    @field_validator("condition")
+    @classmethod
+    def _name_each_once(cls, names: list[str]) -> list[str]:
+        return list(dict.fromkeys(filter(None, names)))
 
     @field_validator("value_range", "input_value_range", mode="before")
     @classmethod

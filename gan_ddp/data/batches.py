@@ -64,7 +64,7 @@ class Batches:
         if len(data) < batch_size:
             console.warn(f"The data has {len(data)} images, fewer than a batch of {batch_size}, so they repeat in it.")
         self._data, self._batch_size, self._ahead = data, batch_size, ahead
-        self._mirrored = [name for name, field in data.fields.items() if field.shape]
+        self._mirrored = [name for name, field in data.fields.items() if field.shape and name != "label"]
         self._flip = flip and all(data.fields[name].can_mirror for name in self._mirrored)  # Partners must still fit.
         self.device, self.dtype, self._channels_last = torch.device(device), dtype, channels_last
         self._on_cuda = self.device.type == "cuda"

@@ -66,13 +66,15 @@ def open_data(
             f"Set task.name to translate, cycle or upscale, or set data.{key}=null."
         )
     data = _on_all_ranks(lambda: open_whole(config, dataset, pairs, field), config, group)
-    if config.conditional and not data.class_names:
+    if config.condition and not data.condition:
+        raise UserError("This data set was loaded without a condition. Pass condition=[...] to load_dataset.")
+    if config.conditional and not data.label.names:
         mend = "Give each class a subfolder, add a metadata.csv with the columns file_name and label"
         if dataset is not None or is_user_data(config.source):
             mend = "Yield (item, label) with labels counted from 0"
         raise UserError(
             f"data.conditional is true, but '{config.source}' has no class labels. "
-            f"{mend}, or set data.conditional=false."
+            f"{mend}, or set data.conditional=false. For measurements or tags, name their columns in data.condition."
         )
     sizes = (config.conditional and data.class_sizes()) or []
     if empty := [name for name, count in zip(data.class_names, sizes, strict=False) if not count]:
@@ -145,8 +147,9 @@ def open_clips(config: DataConfig, group: Group, dataset: Any, mel: Mel, peaks: 
 
 
 def _without_classes(open_here: Callable[[], TrainingSet], config: DataConfig, group: Group) -> TrainingSet:
-    if config.conditional:
-        raise UserError("Tasks from images to images take no class labels. Set data.conditional=false.")
+    if config.conditional or config.condition:
+        mend = "data.condition=null" if config.condition else "data.conditional=false"
+        raise UserError(f"Tasks from images to images take no class labels or other conditions. Set {mend}.")
     return _on_all_ranks(open_here, config, group)
 
 
@@ -173,6 +176,8 @@ def _report(data: TrainingSet) -> None:
     if skipped := data.skipped:
         rest = "\n`gan-ddp prepare` lists them all." * (len(skipped) > _MOST_NAMED)
         console.warn(f"Skipped {len(skipped):,} unusable {data.target.noun}(s):{list_some(skipped, _MOST_NAMED)}{rest}")
+    if data.condition:
+        console.say(f"Labels   {data.condition.summary}")
     of_targets, of_inputs = (data.fields.get(name, data.target).value_ranges for name in ("target", "input"))
     if isinstance(target := data.target, Bands) and target.bands > 1:
         colours = "" if target.bands == 3 else "; data.channels=3 takes colours from them"

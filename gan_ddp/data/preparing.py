@@ -43,7 +43,8 @@ def _write_folder(config: DataConfig, out: Path) -> Whole:
             shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise UserError(f"Cannot write to --out '{out}': {error.strerror or error}. Choose another folder.") from error
-    return Whole(store.Store(out))
+    images = Whole(store.Store(out))
+    return images.with_condition() if config.condition else images
 
 
 def describe(images: Whole) -> str:
@@ -52,9 +53,10 @@ def describe(images: Whole) -> str:
     classes = [f"{name}: {count:,}" for name, count in zip(images.class_names, images.class_sizes(), strict=True)]
     skipped = images.skipped
     shape = "x".join(map(str, lengths))
+    unclassed = f"Labels   {images.condition.summary}" if images.condition else "No class labels"
     lines = [
         f"{len(images):,} images of {shape} with {channels} channel(s), {size} in {images.store.folder}",
-        f"{len(classes):,} classes:{list_some(classes, 100)}" if classes else "No class labels",
+        f"{len(classes):,} classes:{list_some(classes, 100)}" if classes else unclassed,
         f"{len(skipped):,} skipped:{list_some(skipped, len(skipped))}" if skipped else "Nothing skipped",
         *images.statements,
         *([f"Scale    {stated(images.target.value_ranges)}"] if images.target.value_ranges else []),

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from gan_ddp.config.schema import LONGEST_SIDE
-from gan_ddp.data.fields import Field, Image, Label
+from gan_ddp.data.fields import Field, Image, Label, Vector
 from gan_ddp.data.history import KEY, key_of
 
 MOST_KEYED_BY_CONTENT = 2000
@@ -106,7 +107,8 @@ class TrainingSet(Dataset[tuple[Tensor, Any]], ABC):
         sample = {
             name: each[0].contiguous() for name, each in self.samples([range(len(self))[operator.index(index)]]).items()
         }
-        return (sample["input"], sample["target"]) if "input" in sample else (sample["target"], int(sample["label"]))
+        label = sample["label"] if self.condition else int(sample["label"])
+        return (sample["input"], sample["target"]) if "input" in sample else (sample["target"], label)
 
     @property
     def target(self) -> Field:
@@ -125,14 +127,24 @@ class TrainingSet(Dataset[tuple[Tensor, Any]], ABC):
         return isinstance(self.target, Image) and len(self.item_shape) == 3
 
     @property
+    def label(self) -> Label:
+        return label if isinstance(label := self.fields["label"], Label) else Label()
+
+    @property
+    def condition(self) -> Vector | None:
+        """The label, if that is a vector."""
+        return self.label if isinstance(self.label, Vector) else None
+
+    @property
     def class_names(self) -> list[str]:
-        return list(label.names) if isinstance(label := self.fields["label"], Label) else []
+        return [] if self.condition else list(self.label.names)
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data. `stored.Description.field` puts the fields together again."""
         given, general = self.fields.get("input"), ("shape", "value_ranges", "names")
         return {
             "class_names": self.class_names,
+            "condition": self.condition and TypeAdapter(Vector).dump_python(self.condition, mode="json"),
             "item_shape": list(self.item_shape),
             "input_shape": given and list(given.shape),
             "value_ranges": dict(self.target.value_ranges),
@@ -141,6 +153,7 @@ class TrainingSet(Dataset[tuple[Tensor, Any]], ABC):
             "kinds": {
                 name: {key: value for key, value in field.describe().items() if key not in general}
                 for name, field in self.fields.items()
+                if field is not self.condition
             },
             "fingerprint": self.fingerprint,
         }

@@ -47,7 +47,9 @@ def calibrate_on(net: nn.Module, inputs: Inputs) -> None:
 
     def exercise(G: nn.Module) -> None:
         for latents, labels in inputs:
-            call(G, latents.to(weight), None if labels is None else labels.to(weight.device))
+            if labels is not None:
+                labels = labels.to(weight) if labels.is_floating_point() else labels.to(weight.device)
+            call(G, latents.to(weight), labels)
 
     calibrate(net, exercise)
 

@@ -14,6 +14,7 @@ from gan_ddp import console
 from gan_ddp.backend.tf32 import tf32
 from gan_ddp.config.schema import EvalConfig
 from gan_ddp.data import TrainingSet
+from gan_ddp.data.fields import Label, Vector
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
@@ -36,13 +37,16 @@ def higher_is_better(name: str, task: Task | type[Task] | None = None) -> bool:
 
 
 class Evaluator:
-    """Built and called on all ranks. It uses `config.samples` real samples too, unless told `real_samples`."""
+    """Built and called on all ranks. It uses `config.samples` real samples too, unless told `real_samples`.
+
+    `label` is the field of those that the generator takes.
+    """
 
     def __init__(
         self,
         config: EvalConfig,
         data: TrainingSet,
-        num_classes: int,
+        label: Label | None,
         group: Group,
         real_samples: int | None = None,
         task: Task | None = None,
@@ -50,7 +54,7 @@ class Evaluator:
         whole_pixels: int = sys.maxsize,
     ) -> None:
         self._whole_pixels = whole_pixels
-        self._config, self._data, self._num_classes, self._group = config, data, num_classes, group
+        self._config, self._data, self._label, self._group = config, data, label, group
         chosen = spread_indices(len(data), real_samples or config.samples)
         self._real_indices = chosen.repeat(2) if len(chosen) == 1 else chosen  # A covariance needs two.
         self._batch_size = min(config.batch_size or samples_at_once(data.item_shape), micro_batch_size)
@@ -106,7 +110,7 @@ class Evaluator:
     def _score_whole(self, generator: nn.Module) -> dict[str, float]:
         def measure(index: int) -> dict[str, Tensor]:
             with private_randomness(0, self._group.device), tf32(False):
-                batch = self._probe.whole(generator, index, bool(self._num_classes), math.isqrt(self._whole_pixels))
+                batch = self._probe.whole(generator, index, bool(self._label), math.isqrt(self._whole_pixels))
                 return self._probe.task.whole_metrics(generator, batch)
 
         return mean_scores(measure, self._whole_indices, self._group, self._stop)
@@ -125,13 +129,13 @@ class Evaluator:
     def try_block(self, generator: nn.Module) -> None:
         """As much as `evaluate` does at once, on this rank alone."""
         count = min(self.sample_count, self._batch_size)
-        labels = torch.zeros(count, dtype=torch.int64) if self._num_classes else None
+        labels = self._label.in_turn(torch.arange(count)) if self._label else None
         outputs, batch = self._probe.outputs(generator, count, slice(0, count), labels)
         self._probe.task.metrics(outputs, batch)
         self._extract(self._data.target.as_saved(outputs))
 
     def inputs_digest(self, generator: nn.Module) -> str:
-        return self._probe.digest(generator, bool(self._num_classes))
+        return self._probe.digest(generator, bool(self._label))
 
     def higher_is_better(self, name: str) -> bool:
         return higher_is_better(name, self._probe.task)
@@ -206,20 +210,26 @@ class Evaluator:
         return features
 
     def _labels(self, count: int) -> Tensor | None:
-        """Classes in the proportions of the real samples, or evenly when the data has other classes."""
-        if not self._num_classes:
+        """Those of the real samples, or the model's own in turn when the data has other ones."""
+        label, theirs = self._label, self._data.label
+        if label is None:
             return None
-        if len(self._data.class_names) != self._num_classes:
-            return torch.arange(count) % self._num_classes
-        return labels_like(self._real_labels, count)
+        if isinstance(label, Vector) and isinstance(theirs, Vector):
+            return label.taken_from(theirs, labels_like(self._real_labels, count))
+        if (label.kind, len(label.names)) != (theirs.kind, len(theirs.names)):
+            return label.in_turn(torch.arange(count))
+        return labels_like(self._real_labels, count)[:, 0]
 
     @cached_property
     def _real_labels(self) -> Tensor:
-        def labels(rows: slice) -> Tensor:
-            return self._data.fetch(self._real_indices[rows].tolist())[1][:, None]
+        """A row for each sample."""
 
-        shape, size = (len(self._real_indices), 1), self._batch_size
-        return share_rows(labels, shape, torch.int64, size, self._group, "Reading labels", self._stop)[:, 0]
+        def labels(rows: slice) -> Tensor:
+            return self._data.fetch(self._real_indices[rows].tolist())[1].reshape(rows.stop - rows.start, -1)
+
+        first = labels(slice(0, 1))
+        shape, size = (len(self._real_indices), first.shape[1]), self._batch_size
+        return share_rows(labels, shape, first.dtype, size, self._group, "Reading labels", self._stop)
 
     def _data_features(self, data: TrainingSet, indices: Tensor, description: str) -> Tensor:
         return self._collect(

@@ -105,9 +105,13 @@ class Probe:
         if self.task.from_noise:  # Only the shape is needed, and reading could cost more than generating.
             zero = torch.zeros((), device=self.device, dtype=dtype)
             samples = {"target": zero.expand(rows.stop - rows.start, *self.data.item_shape)}
-            samples["label"] = zero if labels is None else labels[rows].to(self.device)
+            samples["label"] = zero if labels is None else labels[rows].to(self.device, _type_of(labels, dtype))
         else:
             stored = self.data.samples(spread_indices(len(self.data), count)[rows].tolist())
             samples = self.data.to_net(stored, self.device, dtype)
         draws = kind(position, count, rows, self.device, dtype)
         return self.task.prepare(G, Batch.of(samples, conditional=labels is not None, draws=draws))
+
+
+def _type_of(labels: Tensor, floats: torch.dtype) -> torch.dtype:
+    return floats if labels.is_floating_point() else labels.dtype

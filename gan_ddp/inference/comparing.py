@@ -19,7 +19,7 @@ from gan_ddp.inference.output import output_file
 from gan_ddp.inference.sampling import MOST_IN_GRID, draw, require_images, seeded
 from gan_ddp.inference.scoring import Report
 from gan_ddp.inference.sheets import Sheet, require_room
-from gan_ddp.storage.description import Description
+from gan_ddp.storage.description import Description, Wanted
 from gan_ddp.storage.loading import Model, read_model
 from gan_ddp.storage.runs.checkpoint_file import list_checkpoints, step_name
 from gan_ddp.storage.runs.journal import read_evaluation
@@ -58,7 +58,7 @@ class Subjects:
 
     seeds: list[int]
     photos: Sequence[Path] = ()
-    class_name: str | None = None
+    wanted: Wanted = None
     truncation: float = 1.0
 
     def __len__(self) -> int:
@@ -74,7 +74,7 @@ class Subjects:
             )
         if not model.from_noise and not self.photos:
             raise UserError(f"The task {description.task['name']} takes images, not seeds. Give --images a.jpg b.jpg.")
-        chosen = description.find_class(self.class_name)
+        chosen = description.choose(self.wanted)
         for seed in [] if self.photos else self.seeds:
             yield to_picture(draw(model, seeded(model, seed, chosen), self.truncation)[0])
         for photo in self.photos:

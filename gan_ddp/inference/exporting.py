@@ -163,8 +163,8 @@ def _trace(model: Model) -> tuple[ExportedProgram, list[str]]:
     example = (
         {"z": torch.zeros(3, model.latent_dim)} if model.from_noise else {"inputs": torch.zeros(3, *model.input_shape)}
     )
-    if model.description.class_names:
-        example["labels"] = torch.zeros(3, dtype=torch.int64)
+    if label := model.description.label:
+        example["labels"] = label.in_turn(torch.arange(3))
     net, is_own = model.generator, is_import_path(model.description.name)
     if model.own_task is not None:
         net = _ThroughTask(model)

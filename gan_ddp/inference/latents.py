@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import safetensors.torch
@@ -14,32 +14,46 @@ from torch import Tensor
 
 from gan_ddp.contracts import has_style_space
 from gan_ddp.errors import UserError, listing
+from gan_ddp.storage.description import Choice
 from gan_ddp.storage.loading import Model
 
 LATENT_FILE = "latent.safetensors"
 _NAMES = {"z": "z", "w": "w", "ws": "w", "dlatents": "w", "labels": "labels", "c": "labels"}
 _UNNAMED = "z or w"
 _NOISE_SEED_KEY = "gan_ddp.noise_seed"
+LabelValue = int | tuple[float, ...] | None  # A class, or a whole vector.
 
 
 @dataclass(frozen=True)
 class Latent:
     name: str  # The stem of its image's file.
     code: Tensor  # A batch of one: z, or with `is_style` w.
-    label: int | None
+    label: LabelValue
     noise_seed: int  # Fixes whatever the generator draws by itself.
     is_style: bool = False
 
 
-def labels_for(model: Model, label: int | None, count: int = 1) -> Tensor | None:
-    return None if label is None else torch.full((count,), label, device=model.device)
+def label_of(model: Model, seed: int, chosen: Choice) -> LabelValue:
+    """Seeds take the classes, or the data's rows, in turn. What is `chosen` comes first."""
+    if (field := model.description.label) is None or isinstance(chosen, int):
+        return cast(int | None, chosen)
+    return _amended(field.in_turn(torch.tensor([seed]))[0].tolist(), chosen)
+
+
+def _amended(label: int | list[float], chosen: Choice) -> LabelValue:
+    changes = chosen if isinstance(chosen, dict) else {}
+    return tuple(changes.get(at, value) for at, value in enumerate(label)) if isinstance(label, list) else label
+
+
+def labels_for(model: Model, label: LabelValue, count: int = 1) -> Tensor | None:
+    return None if label is None else torch.tensor([label] * count, device=model.device)
 
 
 def encode_latent(inputs: dict[str, Tensor], noise_seed: int) -> bytes:
     return safetensors.torch.save(inputs, {_NOISE_SEED_KEY: str(noise_seed)})
 
 
-def read_latents(model: Model, paths: Sequence[Path], chosen: int | None) -> list[Latent]:
+def read_latents(model: Model, paths: Sequence[Path], chosen: Choice) -> list[Latent]:
     """Each row of each file, or of the one in a folder from `project`. A `chosen` class replaces the stored ones."""
     latents: dict[str, Latent] = {}
     for given in paths:
@@ -90,8 +104,6 @@ def _read_arrays(path: Path) -> dict[str, Tensor]:
         return {said.pop() if len(said) == 1 else _UNNAMED: found.popitem()[1]}
     if not found.keys() & {"z", "w"}:
         raise UserError(f"{path} holds no latent named z or w, but {listing(list(arrays))}. Save it under such a name.")
-    if "labels" in found and found["labels"].ndim == 2 and found["labels"].shape[1] != 1:  # NVIDIA's are one-hot.
-        found["labels"] = found["labels"].argmax(1) if found["labels"].numel() else torch.empty(0)
     return found
 
 
@@ -99,7 +111,7 @@ def _codes(model: Model, tensors: dict[str, Tensor], path: Path) -> tuple[Tensor
     generator: Any = model.generator
     wanted = z = torch.zeros(1, model.latent_dim, device=model.device)
     if has_styles := has_style_space(generator):
-        wanted = generator.styles(z, labels_for(model, 0 if model.description.class_names else None))
+        wanted = generator.styles(z, labels_for(model, label_of(model, 0, None)))
     name = next(name for name in ("w", "z", _UNNAMED) if name in tensors)
     codes = torch.atleast_2d(tensors[name].float())
     has_layers = wanted.ndim == 3 and (codes.ndim == 3 or codes.shape == wanted.shape[1:])
@@ -123,9 +135,14 @@ def _codes(model: Model, tensors: dict[str, Tensor], path: Path) -> tuple[Tensor
 
 
 def _labels(
-    model: Model, stored: Tensor | None, count: int, is_style: bool, chosen: int | None, path: Path
-) -> Sequence[int | None]:
+    model: Model, stored: Tensor | None, count: int, is_style: bool, chosen: Choice, path: Path
+) -> Sequence[LabelValue]:
+    if model.description.condition:
+        return _vectors(model, stored, count, is_style, chosen, path)
+    assert not isinstance(chosen, dict)
     classes = len(model.description.class_names)
+    if stored is not None and stored.ndim == 2 and stored.shape[1] != 1:  # NVIDIA's are one-hot.
+        stored = stored.argmax(1) if stored.numel() else torch.empty(0)
     if not classes or (chosen is not None and (stored is None or not is_style)):
         return [chosen] * count
     if stored is None and is_style and path.suffix != ".safetensors":  # It only chooses what truncation pulls toward.
@@ -138,3 +155,15 @@ def _labels(
     if chosen is not None and set(labels) != {chosen}:
         raise UserError(f"The styles in {path} hold another class. Leave out --class, or give it to `gan-ddp project`.")
     return [int(label) for label in labels]
+
+
+def _vectors(
+    model: Model, stored: Tensor | None, count: int, is_style: bool, chosen: Choice, path: Path
+) -> list[LabelValue]:
+    if chosen and is_style:
+        raise UserError(f"The styles in {path} hold their condition. Leave out --condition, or give it to `project`.")
+    if stored is None:
+        return [label_of(model, row, chosen) for row in range(count)]
+    if stored.numel() != count * (length := len(model.description.label_names)) or not stored.isfinite().all():
+        raise UserError(f"The labels in {path} are not this model's {length:,} number(s) for each latent.")
+    return [_amended(row, chosen) for row in stored.float().reshape(count, length).tolist()]

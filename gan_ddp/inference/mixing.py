@@ -11,6 +11,7 @@ from gan_ddp.inference.output import output_file
 from gan_ddp.inference.sampling import MOST_IN_GRID, require_images, seeded
 from gan_ddp.inference.sheets import Sheet, require_room
 from gan_ddp.inference.styles import synthesize, to_styles
+from gan_ddp.storage.description import Wanted
 from gan_ddp.storage.loading import Model
 
 
@@ -20,12 +21,12 @@ def write_mixing(
     columns: list[int],
     out: Path,
     layers: list[int] | None = None,
-    class_name: str | None = None,
+    wanted: Wanted = None,
     truncation: float = 1.0,
 ) -> tuple[list[int], int]:
     """The seeds' own images head the rows and columns. Returns the layers that were mixed, and how many there are."""
     require_images(model, "Mixing")
-    chosen, (channels, *size) = model.description.find_class(class_name), model.description.item_shape
+    chosen, (channels, *size) = model.description.choose(wanted), model.description.item_shape
     first = seeded(model, rows[0], chosen)
     if not has_style_space(model.generator) or (shape := to_styles(model, first, 1.0).code.shape)[2:] == ():
         raise UserError(

@@ -14,11 +14,12 @@ from gan_ddp.data.fields.image import to_picture
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.sampling import samples_at_once
-from gan_ddp.inference.latents import LATENT_FILE, encode_latent
+from gan_ddp.inference.latents import LATENT_FILE, encode_latent, label_of
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.sampling import require_images
 from gan_ddp.models.backbones import naming_the_mend
 from gan_ddp.models.perceptual import Perceptual
+from gan_ddp.storage.description import Choice, Wanted
 from gan_ddp.storage.loading import Model
 
 _CANDIDATES, _STARTS = 256, 4
@@ -31,14 +32,14 @@ _PERCEPTUAL_WEIGHT = 1.0
 @dataclass(frozen=True)
 class Projection:
     image: Tensor
-    inputs: dict[str, Tensor]  # Batches of one: `z` or StyleGAN's `w`, and `labels` if there are classes.
+    inputs: dict[str, Tensor]  # Batches of one: `z` or StyleGAN's `w`, and `labels` if G takes them.
     error: float  # Root mean square, in pixel levels of 0 to 255.
 
 
 def project(
     model: Model,
     target: Tensor,
-    label: int | None = None,
+    label: Choice = None,
     steps: int = 300,
     seed: int = 0,
     perceptual: Perceptual | None = None,
@@ -92,14 +93,12 @@ def project(
     return Projection(image.cpu(), inputs, 127.5 * F.mse_loss(image.clamp(-1, 1), target).sqrt().item())
 
 
-def _candidates(model: Model, label: int | None, seed: int) -> tuple[Tensor, Tensor | None]:
-    """Random latents, of the given class or of each in turn."""
-    classes = len(model.description.class_names)
-    count = max(_CANDIDATES, classes if label is None else 0)
+def _candidates(model: Model, chosen: Choice, seed: int) -> tuple[Tensor, Tensor | None]:
+    """Random latents, with the chosen label or with each in turn."""
+    count = max(_CANDIDATES, len(model.description.class_names) if chosen is None else 0)
     z = torch.randn(count, model.latent_dim, generator=torch.Generator().manual_seed(seed)).to(model.device)
-    if not classes:
-        return z, None
-    return z, (torch.arange(count) % classes if label is None else torch.full((count,), label)).to(model.device)
+    labels = [label_of(model, row, chosen) for row in range(count)]
+    return z, torch.tensor(labels, device=model.device) if model.description.label else None
 
 
 def _mismatch(images: Tensor, target: Tensor) -> Tensor:
@@ -116,7 +115,7 @@ def write_projection(
     model: Model,
     photo: Path,
     out: Path,
-    class_name: str | None = None,
+    wanted: Wanted = None,
     steps: int = 300,
     seed: int = 0,
     perceptual: str | None = None,
@@ -129,7 +128,7 @@ def write_projection(
     if not 0 <= seed < 2**32:
         raise UserError(f"--seed is {seed}. Give 0 to {2**32 - 1}.")
     description = model.description
-    label = description.find_class(class_name)
+    label = description.choose(wanted)
     target = model.field("target").read(photo)
     if any(photo.resolve() == (out / name).resolve() for name in ("target.png", "projected.png")):
         raise UserError(f"The results would overwrite {photo}. Choose another --out.")

@@ -15,10 +15,11 @@ from gan_ddp.contracts import Truncatable, samples_of
 from gan_ddp.data.fields.image import to_picture
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError
-from gan_ddp.inference.latents import Latent, labels_for, read_latents
+from gan_ddp.inference.latents import LabelValue, Latent, label_of, labels_for, read_latents
 from gan_ddp.inference.output import output_folder
 from gan_ddp.inference.sheets import Sheet, require_room
 from gan_ddp.inference.styles import synthesize, to_styles
+from gan_ddp.storage.description import Choice, Wanted
 from gan_ddp.storage.loading import Model
 
 _LARGEST_SEED = 2**32 - 1  # PyTorch's CPU generator ignores the higher bits.
@@ -50,19 +51,13 @@ def latent_of(model: Model, seed: int) -> Tensor:
     return torch.randn(1, model.latent_dim, generator=torch.Generator().manual_seed(seed))
 
 
-def label_of(model: Model, seed: int, chosen: int | None) -> int | None:
-    """Unless a class is chosen, seeds take the classes in turn."""
-    classes = len(model.description.class_names)
-    return seed % classes if chosen is None and classes else chosen
-
-
-def seeded(model: Model, seed: int, chosen: int | None) -> Latent:
+def seeded(model: Model, seed: int, chosen: Choice) -> Latent:
     return Latent(f"seed-{seed:06d}", latent_of(model, seed), label_of(model, seed, chosen), noise_seed=seed)
 
 
 @torch.no_grad()
-def generate(model: Model, z: Tensor, label: int | None, truncation: float = 1.0, noise_seed: int = 0) -> Tensor:
-    """Run the generator on latents of one class. `noise_seed` fixes whatever it draws by itself."""
+def generate(model: Model, z: Tensor, label: LabelValue, truncation: float = 1.0, noise_seed: int = 0) -> Tensor:
+    """Run the generator on latents with one label. `noise_seed` fixes whatever it draws by itself."""
     generator, z, labels = model.generator, z.to(model.device), labels_for(model, label, len(z))
     with private_randomness(noise_seed, model.device):
         if truncation != 1 and isinstance(generator, Truncatable) and callable(generator.truncated):
@@ -81,13 +76,13 @@ def write_samples(
     model: Model,
     seeds: list[int],
     out: Path,
-    class_name: str | None = None,
+    wanted: Wanted = None,
     truncation: float = 1.0,
     grid: bool = False,
     latent_files: Sequence[Path] = (),
 ) -> int:
     """Write `seed-000000.png` and so on, or `samples.npy` for data that is not images. Returns their number."""
-    chosen = model.description.find_class(class_name)
+    chosen = model.description.choose(wanted)
     stored = read_latents(model, latent_files, chosen)
     count = len(stored) + len(seeds)
     if grid:
@@ -114,7 +109,7 @@ def write_samples(
     return count
 
 
-def _columns(model: Model, count: int, chosen: int | None) -> int | None:
+def _columns(model: Model, count: int, chosen: Choice) -> int | None:
     """A column for each class, where that gives a grid of reasonable shape."""
     classes = len(model.description.class_names)
     return classes if chosen is None and classes <= count <= 2 * classes**2 and count % classes == 0 else None

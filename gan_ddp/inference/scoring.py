@@ -115,7 +115,8 @@ def _score_samples(
         raise UserError(
             f"{subject} is measured at its own resolution, {spelled(lead.resolution)}. Leave out --resolution."
         )
-    data = real.open(
+    open_real = partial(
+        real.open,
         group,
         None if isinstance(field := model.field("target"), fields.Image) else field,
         resolution=lead.resolution,
@@ -123,8 +124,15 @@ def _score_samples(
         fit=lead.fit,
         value_range=description.value_ranges or None,
     )
+    data = open_real()
+    if description.condition and all(each.label_names == description.label_names for each in rivals):
+        try:
+            with console.silenced():
+                data = open_real(condition=description.data_keys["condition"])
+        except UserError as error:
+            console.warn(f"The samples get conditions from the training data, and not from --data: {error}")
     _require_alike(subject, lead, real.source, data)
-    evaluator = Evaluator(config, data, len(description.class_names), group, real.samples, _Shrunk(model.latent_dim))
+    evaluator = Evaluator(config, data, description.label, group, real.samples, _Shrunk(model.latent_dim))
     return Report(evaluator.evaluate(model.generator), {"step": description.step, **evaluator.protocol(config.samples)})
 
 
@@ -144,7 +152,7 @@ def _score_task(
     if any(each.value_ranges != lead.value_ranges for each in rivals):
         raise UserError("These models have different scales of values, so no score compares them. Leave out --data.")
     data, is_held_out = real.unseen_by(rivals, lead, task, group)
-    evaluator = Evaluator(config, data, len(description.class_names), group, real.samples, task.to(group.device))
+    evaluator = Evaluator(config, data, description.label, group, real.samples, task.to(group.device))
     protocol = evaluator.protocol(evaluator.sample_count) | task.settled_arguments()
     scores = evaluator.evaluate(model.generator)
     return Report(scores, {"step": description.step, "held_out": is_held_out, **protocol}, task)
@@ -181,7 +189,7 @@ def _score_images(subject: str, real: RealData, config: EvalConfig, group: Group
         raise UserError(f"{subject} holds one image, and the metrics compare sets. Give a folder with many.")
     if (Path(subject) / "grid.png").exists():
         console.warn(f"{Path(subject) / 'grid.png'} counts as one of the samples. Move it out of the folder.")
-    evaluator = Evaluator(config, data, 0, group, real.samples)
+    evaluator = Evaluator(config, data, None, group, real.samples)
     return Report(evaluator.evaluate_data(images), evaluator.protocol(min(len(images), config.samples)))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gan_ddp.distributed.draws import private_randomness
-from gan_ddp.inference.latents import Latent, labels_for
+from gan_ddp.inference.latents import LabelValue, Latent, labels_for
 from gan_ddp.storage.loading import Model
 
 _STYLES_IN_MEAN = 1024
@@ -15,7 +15,7 @@ _STYLES_IN_MEAN = 1024
 
 @torch.no_grad()
 def to_styles(model: Model, latent: Latent, truncation: float) -> Latent:
-    """The latent's styles, pulled toward the mean of its class."""
+    """The latent's styles, pulled toward the mean for its label."""
     generator: Any = model.generator
     w, labels = latent.code.to(model.device), labels_for(model, latent.label)
     if not latent.is_style:
@@ -33,7 +33,7 @@ def synthesize(model: Model, styles: Latent) -> Tensor:
         return generator.synthesize(styles.code.to(model.device)).cpu()
 
 
-def _mean_style(model: Model, label: int | None) -> Tensor:
+def _mean_style(model: Model, label: LabelValue) -> Tensor:
     """The zoo's generators keep theirs. A user's is measured."""
     generator: Any = model.generator
     if kept := getattr(getattr(generator, "mapping", None), "mean_style", None):

@@ -1,5 +1,6 @@
 """What has to be known about a pair of nets, beside their weights, to build and use them again."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,12 +13,13 @@ from gan_ddp import console
 from gan_ddp.config.interpolation import resolved
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import ROLES, CheckedResolution, ModelConfig, NetConfig, TaskConfig
-from gan_ddp.data.fields import Array, Field, Image
+from gan_ddp.data.fields import Array, Field, Image, Label, Vector
 from gan_ddp.data.fields.field import KINDS
 from gan_ddp.data.history import History
 from gan_ddp.distributed.draws import private_randomness
 from gan_ddp.errors import UserError, first_line, suggest
 from gan_ddp.evaluation.calibration import Inputs
+from gan_ddp.models.ops.labels import take_vectors
 from gan_ddp.models.registry import build_nets
 from gan_ddp.models.sizing import count_numbers
 from gan_ddp.tasks import TASKS, build_task
@@ -25,6 +27,8 @@ from gan_ddp.tasks.task import Task
 
 _PAIRING_KEYS = ("side_by_side", "input_channels", "label_maps", "jitter", "held_out")
 _ROOM_FOR_D = 80_000_000  # Weights. A small G may have a large D, which an export does not hold.
+Wanted = str | Mapping[str, Any] | None  # What a user asks of G: a class, or values of its condition by name.
+Choice = int | dict[int, float] | None  # The same by number.
 
 
 class Description(BaseModel):
@@ -38,6 +42,7 @@ class Description(BaseModel):
     resolution: CheckedResolution
     channels: PositiveInt | None
     class_names: list[str]  # Empty for an unconditional model.
+    condition: Vector | None = None  # What G takes in place of a class.
     item_shape: tuple[PositiveInt, ...]
     is_images: bool
     fit: Literal["crop", "pad"]
@@ -81,6 +86,7 @@ class Description(BaseModel):
             resolution=wanted["resolution"],
             channels=wanted["channels"],
             class_names=found["class_names"] if wanted["conditional"] else [],
+            condition=found.get("condition"),
             item_shape=found["item_shape"],
             is_images=found["is_images"],
             fit=wanted["fit"],
@@ -103,6 +109,15 @@ class Description(BaseModel):
         name = self.task["name"]
         return name in TASKS.names() and getattr(TASKS.find(name), "restores", False)
 
+    @property
+    def label(self) -> Label | None:
+        """The field of the labels that G takes."""
+        return self.condition or (Label(names=tuple(self.class_names)) if self.class_names else None)
+
+    @property
+    def label_names(self) -> list[str]:
+        return list(self.label.names) if self.label else []
+
     def field(self, name: str) -> Field:
         """The "target", or the "input". Where the data had none, the task makes it from the target."""
         if name == "input" and self.input_shape is not None:
@@ -114,7 +129,8 @@ class Description(BaseModel):
 
     @property
     def data_keys(self) -> dict[str, Any]:
-        return self.field("target").data_keys() if self.kinds.get("target", {}).get("kind") in KINDS else {}
+        keys = self.field("target").data_keys() if self.kinds.get("target", {}).get("kind") in KINDS else {}
+        return keys | ({"condition": [column.name for column in self.condition.columns]} if self.condition else {})
 
     def build_task(self, trust_code: bool, batch_size: int = 64) -> Task:
         require_trust(name := self.task["name"], trust_code)
@@ -139,14 +155,15 @@ class Description(BaseModel):
                 f"This model's generator, a {self.supplied}, was passed to gan_ddp.train, so only your code can build "
                 "it. Load its weights in Python: gan_ddp.load_generator(MODEL, generator=G)."
             )
-        config, classes = self._net(role), len(self.class_names) if num_classes is None else num_classes
+        config, classes = self._net(role), len(self.label_names) if num_classes is None else num_classes
         require_trust(config.name, trust_code)
         with private_randomness(0):
-            return build_nets(config, [role], self.resolution, self.channels or 1, classes)[role]
+            net = build_nets(config, [role], self.resolution, self.channels or 1, classes)[role]
+            return take_vectors(net, [0.0] * classes, [1.0] * classes) if self.condition else net
 
     def require_room_in(self, path: Path) -> None:
         """A file holds G's weights, so it cannot describe much larger nets. A user's own are a matter of trust."""
-        shape = self.resolution, self.channels or 1, len(self.class_names)
+        shape = self.resolution, self.channels or 1, len(self.label_names)
         nets = {role: self._net(role) for role in ROLES if not self.supplied}
         count = sum(count_numbers(net, role, *shape) for role, net in nets.items() if not is_import_path(net.name))
         if count > 4 * path.stat().st_size + _ROOM_FOR_D:
@@ -159,10 +176,18 @@ class Description(BaseModel):
         needed = {key: each for key, each in args.items() if key != "backbone_weights" or is_import_path(name)}
         return NetConfig(name=name, args=resolved(needed))
 
-    def find_class(self, name_or_index: str | None) -> int | None:
-        """The label of a class. A name comes first, as names may be numbers."""
-        if name_or_index is None:
-            return None
+    def choose(self, wanted: Wanted) -> Choice:
+        if wanted is None or isinstance(wanted, str):
+            return None if wanted is None else self._find_class(wanted)
+        if not self.condition:
+            mend = "Give --class" if self.class_names else "Leave out --condition, or train with data.condition"
+            raise UserError(f"This model takes no measurements or tags. {mend}.")
+        return self.condition.choose(wanted)
+
+    def _find_class(self, name_or_index: str) -> int:
+        """A name comes first, as names may be numbers."""
+        if self.condition:
+            raise UserError(f"This model has no classes. --condition NAME=VALUE sets {self.condition.summary}.")
         if not self.class_names:
             raise UserError("This model has no classes. Leave out --class, or train with data.conditional=true.")
         for spelling in (str, str.casefold):

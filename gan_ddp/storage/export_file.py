@@ -15,7 +15,8 @@ from gan_ddp.models.translation.spandrel_nets import from_published
 from gan_ddp.storage.description import Description, StoredModel
 from gan_ddp.storage.importers.model_file import ModelFile
 
-# A file has the lowest version that holds it. Version 1 takes `${...}` in the description as text, and 2 has no prefix.
+# A file has the lowest version that holds it. Version 1 takes `${...}` in the description as text, and 2 has
+# neither a prefix nor a condition.
 FORMAT_VERSION = 3
 _PRIVATE = "gan_ddp."  # Before each key, where other programs would take the weights for another net.
 DESCRIPTION_KEY, _VERSION_KEY = "gan_ddp.description", "gan_ddp.format_version"
@@ -26,7 +27,10 @@ def encode_export(
 ) -> bytes:
     tensors = {_PRIVATE * private + name: tensor for name, tensor in storable(state, half).items()}
     text = description.model_dump_json()
-    metadata = {_VERSION_KEY: str(3 if private else 2 if "${" in text else 1), DESCRIPTION_KEY: text}
+    metadata = {
+        _VERSION_KEY: str(3 if private or description.condition else 2 if "${" in text else 1),
+        DESCRIPTION_KEY: text,
+    }
     # safetensors writes the two entries in either order, and one model should give one file.
     entries = [f'"{key}":{json.dumps(text, ensure_ascii=False)}'.encode() for key, text in metadata.items()]
     return safetensors.torch.save(tensors, metadata).replace(b",".join(entries[::-1]), b",".join(entries), 1)

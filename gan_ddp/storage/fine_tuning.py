@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gan_ddp import console
 from gan_ddp.config.schema import ROLES, spelled
 from gan_ddp.errors import UserError
+from gan_ddp.models.ops.labels import SCALING
 from gan_ddp.models.soundness import require_finite
 from gan_ddp.objectives.augment.augmentation import AdaptiveAugmentation
 from gan_ddp.storage.description import Description
@@ -32,20 +33,22 @@ def initialise_from(
     trust_code: bool,
     augment: nn.Module | None = None,
 ) -> None:
-    """Copy the weights that fit into the new nets, and report the rest. Classes are matched by name.
+    """Copy the weights that fit into the new nets, and report the rest. Classes and columns go by name.
 
     If `augment` is ADA, it goes on from the probability that the model's own had reached.
     """
     stored = read_start(model)
     if isinstance(augment, AdaptiveAugmentation) and augment.final_probability is None:
         augment.p.fill_(stored.augment_probability or augment.probability)
-    old_names = stored.description.class_names
+    old_names = stored.description.label_names
     class_axes = cache(lambda role: _find_class_axes(stored.description, role, trust_code))
     generator, olds = nets["generator"], {"generator": stored.generator, "discriminator": stored.discriminator}
     old_states = {role: state for role, state in (olds | stored.further_nets).items() if role in nets and state}
 
     def carry_over(role: str, net: nn.Module, old_state: dict[str, Tensor]) -> list[str]:
         def convert(name: str, old: Tensor, new: Tensor) -> Tensor | None:
+            if name.endswith(SCALING):  # The new data may have another range.
+                return new
             if old.shape == new.shape and old_names in ([], class_names):
                 return old
             place = class_axes(role).get(name) if old_names or class_names else None

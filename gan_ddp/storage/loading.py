@@ -16,9 +16,10 @@ from gan_ddp.contracts import samples_of
 from gan_ddp.data.fields import Field, Image
 from gan_ddp.data.fields.field import KINDS
 from gan_ddp.data.pixels import contiguous_inputs
-from gan_ddp.distributed.draws import Draws
+from gan_ddp.distributed.draws import Draws, private_randomness
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.calibration import calibrate_on
+from gan_ddp.models.ops.labels import take_vectors
 from gan_ddp.models.soundness import require_finite
 from gan_ddp.storage.description import Description, StoredModel
 from gan_ddp.storage.export_file import read_export
@@ -100,8 +101,9 @@ def load_generator(
     """The averaged generator of a run folder, checkpoint, exported `.safetensors` or pretrained name.
 
     It may be another trainer's, or `hf:OWNER/NAME`: see docs/importing.md. The result is in eval mode and on the CPU,
-    and its `class_names` list the labels in order. Loading runs no code from the file: a model that is built by an
-    import path needs `trust_code=True`. A `generator` that you pass takes the weights, and stays on its device.
+    and its `class_names` or `condition_names` list the labels in order. Loading runs no code from the file: a model
+    that is built by an import path needs `trust_code=True`. A `generator` that you pass takes the weights, and stays
+    on its device.
     """
     if generator is None:
         return load_model(model, trust_code).generator
@@ -119,6 +121,10 @@ def load_model(model: str | os.PathLike[str], trust_code: bool = False, device: 
 
 
 def _with_weights(generator: nn.Module, stored: StoredModel, model: object) -> nn.Module:
+    if condition := stored.description.condition:
+        with private_randomness(0):  # A generator that was passed in is still one for classes.
+            take_vectors(generator, condition.mean, condition.scale)
+        generator.condition_names = list(condition.names)  # type: ignore[assignment]
     try:
         generator.load_state_dict(stored.generator)
     except RuntimeError as error:

@@ -25,7 +25,7 @@ def introduce(setup: Setup, data: TrainingSet, findings: Findings, loop: Loop) -
     if beside := sum(each.numel() for some in setup.strategy.beside_nets.values() for each in some.values()):
         sizes.append(f"{beside:,} in the loss")
     names = dict.fromkeys(own.get(role, config.model.of(role).name) for role in ROLES)
-    classes = f" in {setup.num_classes(data)} classes" if setup.num_classes(data) else ""
+    classes = f" in {setup.num_classes(data)} classes" if setup.num_classes(data) and data.class_names else ""
     summary = data.summary and f"\n         {data.summary}"
     trained = {name: nets[name] for name in setup.optimizers}
     split = list_dependences(

@@ -11,6 +11,7 @@ from gan_ddp.data import TrainingSet
 from gan_ddp.data.pixels import contiguous_inputs
 from gan_ddp.distributed.draws import derive_seed, reseed
 from gan_ddp.models import registry
+from gan_ddp.models.ops.labels import take_vectors
 from gan_ddp.training.ema import copy_of
 from gan_ddp.training.frozen_weights import freeze_by_prefix, freeze_first_layers
 from gan_ddp.training.net_checks import check_combination, check_nets, lazy_names, refuse_lazy_layers
@@ -27,6 +28,8 @@ def build_nets(setup: Setup, data: TrainingSet) -> dict[str, nn.Module]:
     for name, net in setup.supplied.nets.items():  # Sharding cannot be undone, so copies are trained.
         nets[name] = copy_of(net) if is_sharded and name in setup.optimizers else net
     nets = {name: nets[name].train(name in setup.optimizers) for name in dict.fromkeys([*ROLES, *nets])}
+    if condition := data.condition:
+        take_vectors(nn.ModuleList(nets[name] for name in setup.optimizers), condition.mean, condition.scale)
     _size_lazy_layers(nets, setup, data)
     check_combination(config.loss, nets["discriminator"], setup.is_from_zoo("discriminator"))
     if setup.precision.half_type in getattr(nets["generator"], "unsafe_types", ()):

@@ -132,7 +132,9 @@ def trial_batch(
     size, classes = 2 if pair else setup.shard.trial_size, setup.num_classes(data)
     stored = data.samples([at % len(data) for at in range(size)])
     samples = data.to_net(stored, precision.device, precision.dtype, bool(setup.config.train.channels_last))
-    return kind.of(samples | {"label": torch.full_like(samples["label"], classes - 1)}, conditional=bool(classes))
+    if not data.condition:
+        samples["label"] = torch.full_like(samples["label"], classes - 1)
+    return kind.of(samples, conditional=bool(classes))
 
 
 def prepared(task: Task, generator: nn.Module, batch: Batch) -> Batch:
@@ -157,6 +159,8 @@ def explaining_failure(latest: Callable[[], Batch], num_classes: int) -> Iterato
         labels = (
             f"labels from 0 to {num_classes - 1}" if num_classes else "no labels (data.conditional=true gives them)"
         )
+        if batch.labels is not None and batch.labels.ndim > 1:
+            labels = f"labels of N x {num_classes} floats, which gan_ddp.models.LabelEmbedding takes"
         raise UserError(
             f"A trial step on {len(batch.reals)} sample(s) of shape {tuple(batch.reals.shape[1:])} failed{place}, "
             f"so the model, the loss and the data do not fit together. {type(error).__name__}: "

@@ -80,7 +80,7 @@ class Records:
         setup, run = self._setup, self._config.run
         if self._checkpoint is None and (source := run.init_from) is not None:
             trained = {name: nets[name] for name in setup.optimizers}
-            classes = self._data.class_names[: setup.num_classes(self._data)]
+            classes = list(self._data.label.names[: setup.num_classes(self._data)])
             augment = None if "probability" in self._config.augment.arguments else setup.objective.augment
             self._group.on_leader(lambda: initialise_from(source, trained, classes, run.trust_code, augment))
 
@@ -147,7 +147,7 @@ def _scorer(setup: Setup, data: TrainingSet, generator: nn.Module, findings: Fin
         evaluator = Evaluator(
             config,
             data.held_out or data,
-            setup.num_classes(data),
+            data.label if setup.num_classes(data) else None,
             strategy.group,
             task=task,
             micro_batch_size=setup.shard.micro_size,

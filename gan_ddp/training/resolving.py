@@ -26,7 +26,7 @@ from gan_ddp.storage.runs.resuming import without_launch_keys
 from gan_ddp.strategies.registry import joins_a_run
 from gan_ddp.tasks import TASKS
 
-_SHAPE = ("resolution", "channels", "input_channels", "conditional", "sample_rate", "segment")
+_SHAPE = ("resolution", "channels", "input_channels", "conditional", "condition", "sample_rate", "segment")
 _SHAPING = ("name", "scale", "latent_dim", "mel")  # A built-in task's other arguments are the recipe's to choose.
 _LONGEST_WARM_UP, _WARM_UP_SHARE = 1000, 0.1
 
@@ -86,7 +86,7 @@ def _say_what_is_kept(asked: dict[str, Any], resumed: dict[str, Any]) -> None:
     """An override that is left out, or a recipe that has changed, would otherwise go unnoticed."""
     filled_in = (
         "data.channels",
-        "data.conditional",
+        "data.condition",
         "train.channels_last",
         "eval.features",
         "run.",
@@ -96,7 +96,8 @@ def _say_what_is_kept(asked: dict[str, Any], resumed: dict[str, Any]) -> None:
     kept = [
         f"{key}={value}"
         for key, value in resumed.items()
-        if value != asked.get(key) and not (asked.get(key) in (None, "auto") and any(each in key for each in filled_in))
+        if value != asked.get(key)
+        and not (asked.get(key) in (None, "auto", []) and any(each in key for each in filled_in))
     ]
     if kept:
         console.say(f"The run keeps its own {listing(kept)}. An override changes a setting.")

@@ -72,7 +72,8 @@ class Setup:
         return role not in self.supplied.nets and not is_import_path(self.config.model.of(role).name)
 
     def num_classes(self, data: TrainingSet) -> int:
-        return len(data.class_names) if self.config.data.conditional else 0
+        """Or the length of the vector that takes their place."""
+        return len(data.label.names) if self.config.data.conditional else 0
 
 
 def set_up(config: Config, supplied: Supplied, world: Group, cleanup: ExitStack) -> Setup:
@@ -132,7 +133,8 @@ def open_data(setup: Setup) -> tuple[Setup, TrainingSet]:
     conditional, channels_last = config.data.conditional, config.train.channels_last
     filled_in: dict[str, dict[str, Any]] = {
         "data": {
-            "conditional": bool(data.class_names) if conditional is None else conditional,
+            "conditional": bool(data.condition) or (bool(data.class_names) if conditional is None else conditional),
+            "condition": [column.name for column in data.condition.columns] if data.condition else [],
             "channels": config.data.channels or (data.item_shape[0] if len(data.item_shape) >= 3 else 3),
         },
         "task": _settled_by_all(task, setup.world) if setup.supplied.task is None else {},

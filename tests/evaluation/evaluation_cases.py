@@ -95,12 +95,12 @@ def be_a_rank(out):
         torch.manual_seed(group.rank)
         config, data = shared_job()
         generator = Recorder(first_call_seconds=6 * (group.rank == 1))
-        result = {"scores": Evaluator(config, data, 3, group).evaluate(generator)}
+        result = {"scores": Evaluator(config, data, Label(names=tuple("abc")), group).evaluate(generator)}
         result["generated"] = torch.cat(generator.outputs).tolist()
-        result["scores_from_cache"] = Evaluator(config, data, 3, group).evaluate(Recorder())
+        result["scores_from_cache"] = Evaluator(config, data, Label(names=tuple("abc")), group).evaluate(Recorder())
         try:
             weights = str(out / "absent.pth") if group.rank == 2 else None
-            Evaluator(config.model_copy(update={"weights": weights}), data, 3, group)
+            Evaluator(config.model_copy(update={"weights": weights}), data, Label(names=tuple("abc")), group)
         except UserError as error:
             result["refusal"] = str(error)
         (out / f"rank-{group.rank}.json").write_text(json.dumps(result))

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from gan_ddp.config.schema import EvalConfig
 from gan_ddp.data import load_dataset
+from gan_ddp.data.fields import Label
 from gan_ddp.distributed.group import Group
 from gan_ddp.errors import UserError
 from gan_ddp.evaluation.evaluator import Evaluator, higher_is_better
@@ -32,7 +33,9 @@ def cache(tmp_path, monkeypatch):
 
 
 def evaluator(data, num_classes=0, **settings):
-    return Evaluator(EvalConfig(**settings), data, num_classes, Group())
+    return Evaluator(
+        EvalConfig(**settings), data, Label(names=tuple(map(str, range(num_classes)))) if num_classes else None, Group()
+    )
 
 
 @pytest.mark.slow
@@ -179,7 +182,7 @@ def test_three_ranks_share_the_work_outlast_the_timeout_and_agree_with_one(tmp_p
     monkeypatch.setenv("GAN_DDP_CACHE", str(tmp_path / "another cache"))
     config, data = shared_job()
     generator = Recorder()
-    alone = Evaluator(config, data, 3, Group()).evaluate(generator)
+    alone = Evaluator(config, data, Label(names=tuple("abc")), Group()).evaluate(generator)
     assert ranks[0]["scores"] == pytest.approx(alone, rel=1e-9)
     for rank in ranks:
         assert rank["scores"] == rank["scores_from_cache"] == ranks[0]["scores"]

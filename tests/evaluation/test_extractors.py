@@ -53,7 +53,7 @@ def test_the_whole_inception_path_equals_torch_fidelity(seeded_inception, tmp_pa
             Image.fromarray(image.permute(1, 2, 0).numpy()).save(tmp_path / folder / f"{index:02}.png")
 
     config = EvalConfig(features="inception", weights=str(seeded_inception), batch_size=4)
-    judge = Evaluator(config, load_dataset(tmp_path / "real"), 0, Group())
+    judge = Evaluator(config, load_dataset(tmp_path / "real"), None, Group())
     ours = judge.evaluate_data(load_dataset(tmp_path / "fake"))
     theirs = torch_fidelity.calculate_metrics(
         input1=str(tmp_path / "fake"),
@@ -75,7 +75,7 @@ def test_the_standard_inception_file_gives_fid_also_on_grey_images(seeded_incept
     monkeypatch.setattr(extractors, "_STANDARD_INCEPTION_SHA256_PREFIX", checksum[:8])
     monkeypatch.setattr("gan_ddp.evaluation.distances.frechet_distance", lambda real, fake: 12.5)  # Checked above.
     data = Items(random_images(2, shape=(1, 8, 8)))
-    judge = Evaluator(EvalConfig(features="inception", weights=str(seeded_inception)), data, 0, Group())
+    judge = Evaluator(EvalConfig(features="inception", weights=str(seeded_inception)), data, None, Group())
     assert judge.default_metric == "fid"
     assert judge.evaluate_data(data)["fid"] == 12.5
 
@@ -140,12 +140,12 @@ def test_a_bad_extractor_is_refused_at_launch(features, weights, message, tmp_pa
     torch.save(nn.Linear(1, 1), tmp_path / "object.pth")
     config = EvalConfig(features=features, weights=weights and str(tmp_path / weights))
     with pytest.raises(UserError, match=message):
-        Evaluator(config, Items(random_images(4)), 0, Group())
+        Evaluator(config, Items(random_images(4)), None, Group())
 
 
 def test_image_networks_refuse_other_data():
     with pytest.raises(UserError, match="are for images"):
-        Evaluator(EvalConfig(features="dinov2"), Items(points(4)), 0, Group())
+        Evaluator(EvalConfig(features="dinov2"), Items(points(4)), None, Group())
 
 
 @pytest.mark.parametrize("features", ["inception", "dinov2"])

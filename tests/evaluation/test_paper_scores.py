@@ -80,5 +80,5 @@ def test_a_run_scores_only_so_many_pixels_of_large_photos():
     photo, seen = np.random.default_rng(0).integers(0, 256, (60, 40, 3), np.uint8), []
     task = Sizes(2, perceptual=0, backbone=None)
     data = task.open_data(data_config(resolution=8, held_out=0), Group(), [photo, photo])
-    Evaluator(EvalConfig(), data, 0, Group(), task=task, whole_pixels=48**2).evaluate(nn.Upsample(scale_factor=2))
+    Evaluator(EvalConfig(), data, None, Group(), task=task, whole_pixels=48**2).evaluate(nn.Upsample(scale_factor=2))
     assert len(seen) == 1 and np.array_equal(to_uint8(seen[0])[0].permute(1, 2, 0), photo[6:54])

@@ -19,3 +19,7 @@ class Label(Field):
 
     def to_net(self, stored: Tensor, dtype: torch.dtype, channels_last: bool = False) -> Tensor:
         return stored
+
+    def in_turn(self, numbers: Tensor) -> Tensor:
+        """A label for each number, such as a seed, that is typical of the data."""
+        return numbers % len(self.names)

@@ -6,12 +6,14 @@ import re
 import struct
 import tokenize
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from gan_ddp.data.cells.columns import Cells
 from gan_ddp.data.images.axes import Axes, channels_last, guess_axes
 from gan_ddp.data.images.decoding import RawImage
 from gan_ddp.data.limits import UnusableFile, check_count, check_image, check_unpacked, memory_for
@@ -44,12 +46,15 @@ class ImageArray(Source):
         self.axes = axes or guess_axes(images.shape[1:])
         self._images = channels_last(images, self.axes)
         self.channels = 1 if self._images.shape[-1] <= 2 else 3
-        self.labels = labels or Labels()
+        self.labels, self.beside = labels or Labels(), dict[str, Callable[[], Cells]]()
         if self.labels.class_names and len(self.labels.indices) != len(images):
             raise UserError(
                 f"'{title}' has {len(images):,} images but {len(self.labels.indices):,} labels. "
                 "Give one label an image, or set data.args.labels=false."
             )
+
+    def columns(self, wanted: Sequence[str]) -> Mapping[str, Callable[[], Cells]]:
+        return self.beside
 
     def __len__(self) -> int:
         return len(self._images)
@@ -118,8 +123,15 @@ def open_npz(
         found = None
         if labels and label_key is not None:
             names = [str(name) for name in _map_member(path, arrays, "class_names")] if "class_names" in keys else []
-            found = _labels(_map_member(path, arrays, label_key), names, path)
+            found = _labels(_map_member(path, arrays, label_key), names)
         source = ImageArray(images, str(path), found, axes)
+        if labels and label_key is not None and found is None:
+            source.label_notes = [
+                f"'{label_key}' holds no classes. data.condition={label_key} trains on it as vectors."
+            ]
+        # The arrays of a held-out split go by the names of the training split's.
+        own = {key: split and _in_split(keys, key, usual_spelling(split)) for key in keys if key != image_key}
+        source.beside = {key: partial(_cells, path, named or key, len(images)) for key, named in own.items()}
         if labels and usual_labels and label_key is None:
             note = f"'{usual_labels}' is not taken for the labels of '{image_key}'. data.args.label_key names them."
             source.label_notes = [note]
@@ -206,7 +218,17 @@ def _map_member(path: Path, arrays: np.lib.npyio.NpzFile, key: str) -> np.ndarra
     return np.memmap(path, dtype, "r", start, shape, "F" if is_fortran else "C")
 
 
-def _labels(values: np.ndarray, class_names: list[str], path: Path) -> Labels:
+def _cells(path: Path, key: str, count: int) -> Cells:
+    with _reading_arrays(path), np.load(path) as arrays:
+        values = _map_member(path, arrays, key)
+    if values.shape[:1] != (count,):
+        raise UserError(
+            f"'{key}' in '{path}' has the shape {values.shape}. Save a row for each of its {count:,} images."
+        )
+    return Cells(values, lambda row: f"{path.name}, row {row} (from 0)")
+
+
+def _labels(values: np.ndarray, class_names: list[str]) -> Labels | None:
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():
@@ -215,6 +237,4 @@ def _labels(values: np.ndarray, class_names: list[str], path: Path) -> Labels:
         return Labels.from_values(values.astype(str).tolist())
     if values.ndim == 1 and (values == np.floor(values.astype(float))).all():
         return Labels.from_values(values.astype(np.int64).tolist(), class_names)
-    raise UserError(
-        f"The labels in '{path}' are not classes. Save a whole number or a name each, or set data.args.labels=false."
-    )
+    return None

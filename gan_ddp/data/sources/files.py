@@ -1,13 +1,15 @@
 """Files in a folder or an archive, labelled by a file beside them or by their subfolders."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from statistics import mode
 
 import numpy as np
 
+from gan_ddp.data.cells.columns import Cells
 from gan_ddp.data.images.axes import Axes, channels_last, guess_axes, read_array
 from gan_ddp.data.images.decoding import HEIC_SUFFIXES, IMAGE_SUFFIXES, RawImage, require_heic
 from gan_ddp.data.limits import UnusableFile
@@ -74,7 +76,8 @@ class Files(Source):
 
         by_path = splits_by_path(images)
         self._names, notes = of_split(by_path) if any(by_path) else (images, [])
-        files = LabelFiles(container, images, self._names if labels else [], label_column, encoding)
+        self._label_files = partial(LabelFiles, container, images, encoding=encoding)
+        files = self._label_files(self._names if labels else [], label_column)
         if not any(by_path):
             self._names, notes = of_split(files.splits() or _only_split(images, split))
         if any(name.lower().endswith(HEIC_SUFFIXES) for name in self._names):
@@ -103,6 +106,12 @@ class Files(Source):
         if files.lack_classes and all(map(str.isdecimal, found.class_names)):
             found = Labels()  # Beside such a file, numbered folders only keep the listings short.
         return found, files.notes + notes
+
+    def columns(self, wanted: Sequence[str]) -> Mapping[str, Callable[[], Cells]]:
+        files = self._label_files(self._names, None, wanted=wanted)
+        files.notes.clear()  # They are about classes. Matching the rows adds its own.
+        self.label_notes = files.notes
+        return files.columns(self._names)
 
     def __len__(self) -> int:
         return len(self._names)

@@ -4,10 +4,12 @@ import bisect
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gan_ddp.data.cells.columns import Cells
 from gan_ddp.data.images.decoding import RawImage
 from gan_ddp.data.limits import UnusableFile, check_count
 from gan_ddp.data.sources.parquet_files import class_names, open_parquet, read_columns, reading_parquet, unpacked_bytes
@@ -87,7 +89,9 @@ class ParquetImages(Source):
 
     def _set_labels(self, files: list[tuple[list[Any], list[str]]], column: str | None) -> None:
         if not all(isinstance(value, int | str | None) for values, _ in files for value in values):
-            self.label_notes = [f"The column '{column}' holds neither whole numbers nor names, so it is not used."]
+            self.label_notes = [
+                f"The column '{column}' holds no classes. data.condition={column} trains on it as vectors."
+            ]
             return
         # Numbers mean what their own file says, so files that disagree are joined by name.
         agree = all(names == files[0][1] for _, names in files)
@@ -97,6 +101,19 @@ class ParquetImages(Source):
             known += [name_of.get(value, int(value) if isinstance(value, bool) else value) for value in values]
         if known:
             self.labels = Labels.from_values([known[row] for row in self._rows], files[0][1] if agree else ())
+
+    def columns(self, wanted: Sequence[str]) -> Mapping[str, Callable[[], Cells]]:
+        names = open_parquet(self._paths[0]).schema_arrow.names
+        return {name: partial(self._cells_of, name) for name in names if name != self._column}
+
+    def _cells_of(self, column: str) -> Cells:
+        values: list[Any] = []
+        for path in self._paths:
+            file = open_parquet(path)
+            names = dict(enumerate(class_names(file, column)))
+            cells = read_columns(path, file, [column]).get(column, [None] * file.metadata.num_rows)
+            values += [[names.get(cell)] for cell in cells] if names else cells
+        return Cells([values[row] for row in self._rows], self.name)
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -1,7 +1,7 @@
 """What every kind of source offers: numbered raw images, and their labels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import mode
@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from gan_ddp.data.cells.columns import NO_ROW, Cells, Column, read_condition
+from gan_ddp.data.cells.values import column_key
 from gan_ddp.data.images.decoding import RawImage
 from gan_ddp.data.images.deep_files import as_deep, open_deep
 from gan_ddp.data.images.samples import DeepImage
@@ -50,6 +52,8 @@ class Labels:
 
 class Source(ABC):
     labels = Labels()
+    condition: Sequence[Column] = ()  # In place of the classes.
+    vectors = np.empty((0, 0), np.float32)  # Its values, with a row for each item.
     channels = 3  # What `data.channels=null` means for this source's plain pictures.
     axes: str | None = None  # Of a sample, if they are saved as arrays.
     notes: Sequence[str] = ()  # Warnings to repeat whenever the data is opened.
@@ -111,6 +115,27 @@ class Source(ABC):
     def without_labels(self) -> "Source":
         self.labels, self.label_notes, self.statements = Labels(), (), ()
         return self
+
+    def with_condition(self, names: Sequence[str]) -> "Source":
+        """The classes, such as those of subfolders, serve as a column `label` if there is no such column."""
+        classes, self.label_notes = self.labels, ()
+        columns = {column_key(name): read for name, read in self.columns(names).items()}
+        if classes.class_names:
+            cells = [NO_ROW if at == NO_LABEL else [classes.class_names[at]] for at in classes.indices]
+            columns.setdefault("label", lambda: Cells(cells, self.name))
+        self.condition, self.vectors = read_condition(names, columns)
+        self.labels, self.label_notes = Labels(), list(dict.fromkeys(self.label_notes))
+        return self
+
+    def columns(self, wanted: Sequence[str]) -> Mapping[str, Callable[[], Cells]]:
+        """What it has beside its items, by name. Only those that are `wanted` will be read."""
+        return {}
+
+    def has_label(self, index: int) -> bool:
+        """Or needs none."""
+        if self.condition:
+            return not np.isnan(self.vectors[index]).any()
+        return not self.labels.class_names or self.labels.indices[index] != NO_LABEL
 
     def name(self, index: int) -> str:
         return f"image {index}"

@@ -1,7 +1,8 @@
 """`torchvision:NAME`: the image data sets that torchvision can download and read."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from filelock import FileLock
 from PIL import Image
 
 from gan_ddp.config.registry import check_arguments
+from gan_ddp.data.cells.columns import Cells
 from gan_ddp.data.images.decoding import RawImage, UnusableFile
 from gan_ddp.data.sources.source import Labels, Source
 from gan_ddp.data.sources.user_data import declared_class_names, read_labels, split_item
@@ -39,6 +41,11 @@ class TorchvisionImages(Source):
         self._is_transposed = isinstance(self._dataset, datasets.EMNIST)
         if label is not None:
             self.labels = Labels.from_values(read_labels(self._dataset), declared_class_names(self._dataset))
+
+    def columns(self, wanted: Sequence[str]) -> Mapping[str, Callable[[], Cells]]:
+        """CelebA lists its attributes."""
+        names = filter(None, getattr(self._dataset, "attr_names", ()))
+        return {name: partial(Cells, self._dataset.attr[:, at].numpy(), self.name) for at, name in enumerate(names)}
 
     def __len__(self) -> int:
         return len(self._dataset)

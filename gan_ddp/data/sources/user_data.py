@@ -23,6 +23,7 @@ from gan_ddp.data.fields.framing import Framing
 from gan_ddp.data.images.levels import require_channels
 from gan_ddp.data.images.own_items import ItemScale, Levels
 from gan_ddp.data.images.scale import Ranges
+from gan_ddp.data.sources.own_condition import OwnCondition
 from gan_ddp.data.training_set import Indices, Samples, TrainingSet, stack
 from gan_ddp.errors import UserError
 
@@ -87,9 +88,12 @@ class UserData(TrainingSet):
                 own = config.model_copy(update={"resolution": size, "channels": None})
                 self._convert_input = _Converter(given, own, self.name)
                 self.fields["input"] = self._convert_input.field(self._scales[1].ranges)
-            self.fields["label"] = Label(
-                names=() if label is None else tuple(self._find_class_names(bool(config.conditional)))
+            self._condition = (
+                OwnCondition(self._dataset, self.name, config.condition, self._pairs) if config.condition else None
             )
+            has_classes = label is not None and not self._condition
+            names = tuple(self._find_class_names(bool(config.conditional))) if has_classes else ()
+            self.fields["label"] = self._condition.field if self._condition else Label(names=names)
         self._class_count = len(self.class_names)
         self.fingerprint = self._sample_fingerprint()
 
@@ -101,16 +105,20 @@ class UserData(TrainingSet):
         with _own_global_rngs():
             for place, index in enumerate(np.asarray(indices, np.int64).tolist()):
                 _seed_global_rngs(index if seeds is None else seeds[place])
-                value, label, given = self._split(self._dataset[index])
+                value, label, given = self._split(item := self._dataset[index])
                 items.append(self._convert(value))
-                labels.append(label or 0)
+                labels.append(
+                    self._condition.read(item, index) if self._condition else torch.tensor(label or 0, device="cpu")
+                )
                 self._check(index, items[-1], self.item_shape, label)
                 if self.input_shape is not None:
                     inputs.append(self._convert_input(given))
                     self._check(index, inputs[-1], self.input_shape, label)
         columns = {"target": items, "input": inputs}
         stacked = {name: stack(columns[name], field.shape) for name, field in self.fields.items() if name in columns}
-        return stacked | {"label": torch.tensor(labels, dtype=torch.int64, device="cpu")}
+        return stacked | {
+            "label": stack(labels, self.label.shape).to(torch.float32 if self._condition else torch.int64)
+        }
 
     def unconverted(self, index: int, seed: int) -> list[Any]:
         """An item's target, and its input if it has one, at their own sizes. Floats keep their order of axes."""
@@ -174,6 +182,8 @@ class UserData(TrainingSet):
             item, label, given = map(self.samples([index]).get, ("target", "label", "input"))
             assert item is not None and label is not None
             # Half precision hides the last bits, in which the arithmetic of two CPUs may differ.
+            if self.condition:
+                label = ((label - torch.tensor(self.condition.mean)) / torch.tensor(self.condition.scale)).half()
             digest.update(item.half().numpy().tobytes() + label.numpy().tobytes())
             digest.update(b"" if given is None else given.half().numpy().tobytes())
         return digest.hexdigest()[:32]

@@ -82,7 +82,14 @@ def _would_be_listed(path: Path, folder: Path) -> bool:
 def _entry(origin: Origin, config: DataConfig, preparation: Preparation) -> Path:
     """A slot holds one part of one source. Its entries differ in their preparation, and in the state of its files."""
     request = origin.request
-    part = sorted(request.args.items()), request.value_range, request.wanted, request.labelled, request.holds_out
+    part: tuple[object, ...] = (
+        sorted(request.args.items()),
+        request.value_range,
+        request.wanted,
+        request.labelled,
+        request.holds_out,
+    )
+    part += (request.condition,)
     title = re.sub(r"[^A-Za-z0-9]+", "-", Path(origin.name).name)[:40].strip("-") or "images"
     slot = f"{title}-{_short_hash(store.VERSION, origin.name, part)}"
     form = _short_hash(type(preparation).__name__, astuple(preparation), _own_code(type(preparation)))

@@ -43,11 +43,12 @@ class Request:
     wanted: Wanted = ANY_IMAGE
     labelled: bool = True
     holds_out: bool = False  # The val and test splits will be opened on their own.
+    condition: tuple[str, ...] = ()
     keys: tuple[str, str] = ("data.source", "data.value_range")  # For messages.
 
     @classmethod
     def of_targets(cls, config: DataConfig) -> "Request":
-        return cls(config.source, config.args, config.value_range)
+        return cls(config.source, config.args, config.value_range, condition=tuple(config.condition))
 
     @classmethod
     def of_inputs(cls, config: DataConfig) -> "Request":
@@ -86,7 +87,9 @@ class Origin:
             source = self.reader()
         if self.request.wanted.suffixes == IMAGE_SUFFIXES and not isinstance(source, PreparedSource):
             source.scale = Scale(self.request.value_range, self.request.keys[1])
-        return source if self.request.labelled else source.without_labels()
+        if not self.request.labelled:
+            return source.without_labels()
+        return source.with_condition(self.request.condition) if self.request.condition else source
 
 
 def locate(request: Request, cache: Path) -> Origin:

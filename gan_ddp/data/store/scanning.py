@@ -15,7 +15,7 @@ from gan_ddp.data.history import key_of
 from gan_ddp.data.images.decoding import RawImage, UnusableFile
 from gan_ddp.data.images.deep_files import content_of, open_deep
 from gan_ddp.data.limits import large_images_in_turn, memory_for
-from gan_ddp.data.sources.source import NO_LABEL, Source
+from gan_ddp.data.sources.source import Source
 from gan_ddp.data.store.index import RECORD, Index
 from gan_ddp.distributed.world import usable_cores
 from gan_ddp.errors import UserError, list_some
@@ -149,8 +149,9 @@ def _decode_all(
     """Only a few chunks are in flight at once, so memory does not grow with the source."""
 
     def read(index: int) -> RawImage | str:
-        if source.labels.class_names and source.labels.indices[index] == NO_LABEL:
-            return "it has no label (data.args.labels=false ignores labels)"
+        if not source.has_label(index):
+            mend = "data.condition needs its row" if source.condition else "data.args.labels=false ignores labels"
+            return f"it has no label ({mend})"
         try:
             return source.read(index)
         except UnusableFile as error:

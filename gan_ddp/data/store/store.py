@@ -4,10 +4,10 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from rich.filesize import decimal
 
 from gan_ddp.config.migrations import migrate_prepared
 from gan_ddp.config.schema import spelled
+from gan_ddp.data.cells.columns import Cells, Column
 from gan_ddp.data.fields import Bands, Frame, Image
 from gan_ddp.data.fields.framing import Framing
 from gan_ddp.data.history import KEY
@@ -62,9 +63,10 @@ def write(folder: Path, source: Source, preparation: Preparation, with_values: b
         layout = {"version": VERSION, "bytes": file.tell(), "block": block, "dtype": dtype}
     np.save(folder / INDEX, index.records)
     names = json.dumps([source.name(row) for row in range(len(source))]).encode()
-    write_checks(folder, block, names=np.frombuffer(names, np.uint8))
+    write_checks(folder, block, names=np.frombuffer(names, np.uint8), vectors=source.vectors)
     found = {each.name: getattr(index, each.name) for each in fields(index) if each.name != "records"}
-    (folder / MANIFEST).write_text(json.dumps({**layout, "preparation": asdict(preparation), "index": found}, indent=1))
+    layout |= {"preparation": asdict(preparation), "condition": [asdict(column) for column in source.condition]}
+    (folder / MANIFEST).write_text(json.dumps({**layout, "index": found}, indent=1))
 
 
 def _with_channels_of(source: Source, framing: Framing) -> Framing:
@@ -125,6 +127,8 @@ class Store:
                 **found | {"records": records, "faults": faults, "value_ranges": as_ranges(found["value_ranges"])}
             )
             self.preparation = TypeAdapter(kind).validate_python(manifest["preparation"])
+            self.condition = TypeAdapter(tuple[Column, ...]).validate_python(manifest.get("condition", ()))
+            self.vectors = read_check(folder, "vectors") if self.condition else Source.vectors
             self._block, self._dtype = manifest["block"], np.dtype(manifest["dtype"])
             self._file = PixelFile(folder, manifest["bytes"], self._block, sums, is_cache)
         except DAMAGE as error:
@@ -221,6 +225,14 @@ class PreparedSource(Source):
         size = spelled(store.preparation.side)
         self.notes = [f"These images were prepared at {size} pixels, and are converted from that."]
         self.axes = store.index.axes
+
+    def columns(self, wanted: Sequence[str]) -> Mapping[str, Callable[[], Cells]]:
+        ends = np.cumsum([len(column.entries) for column in self._store.condition], dtype=int)
+        blocks = np.split(self._store.vectors[self._rows], ends, axis=1) if len(ends) else []
+        return {
+            column.name: partial(Cells, [*map(column.cell, block)], self.name)
+            for column, block in zip(self._store.condition, blocks, strict=False)
+        }
 
     def find_channels(self) -> tuple[int, int]:
         return self._store.bands, self.channels

@@ -188,7 +188,7 @@ def _check(config: DataConfig, dataset: Any, mel: Mel) -> None:
         holds_images = source.startswith(("builtin:", "torchvision:")) or source.endswith((".npy", ".npz", ".parquet"))
         if dataset is not None or holds_images or is_user_data(source):
             raise UserError(f"This task reads sound from files. Set data.{key} to a folder or an archive of them.")
-    for key in ("conditional", "side_by_side", "value_range", "input_value_range"):
+    for key in ("conditional", "condition", "side_by_side", "value_range", "input_value_range"):
         if getattr(config, key):
             raise UserError(f"data.{key} is set, but this task reads sound and has no use for it. Leave it out.")
     if config.segment != mel.rounded_up(config.segment):

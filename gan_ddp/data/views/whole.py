@@ -1,5 +1,6 @@
 """Items that all have one size, with their labels."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 
 from gan_ddp.config.schema import DataConfig, simplest
-from gan_ddp.data.fields import Field, Label
+from gan_ddp.data.fields import Field, Label, Vector
 from gan_ddp.data.fields.framing import Framing
+from gan_ddp.data.history import key_of
 from gan_ddp.data.holding_out import Division
 from gan_ddp.data.images.decoding import note_enlarging
 from gan_ddp.data.sources.containers import expand_home
@@ -24,11 +26,12 @@ from gan_ddp.data.views.dividing import held_out_stores, require_one_shape, stem
 
 
 class Whole(TrainingSet):
-    """A held-out split numbers its classes as the training split's `class_names` do, and has no others."""
+    """A held-out split is given the training split's `label`, and has no other classes or tags."""
 
-    def __init__(self, store: Store, class_names: Sequence[str] | None = None) -> None:
+    def __init__(self, store: Store, label: Label | None = None) -> None:
         index, framing, self.store = store.index, store.preparation, store
-        names = index.class_names if class_names is None else class_names
+        label = label or Label(names=tuple(index.class_names))
+        names = () if isinstance(label, Vector) else label.names
         numbers = {name: number for number, name in enumerate(names)}
         self._numbers = np.array([numbers.get(name, -1) if names else 0 for name in index.class_names or [""]])
         self.rows = index.usable[self._labels(index.usable) >= 0]
@@ -39,15 +42,27 @@ class Whole(TrainingSet):
             target = store.field(index.usable, tuple(size), channels)
             self.notes = [*index.notes, *note_enlarging(index.records["size"][self.rows], size[-2:], framing.fit)]
         require_one_shape(store, index.usable, target.shape)
-        self.fields = {"target": target, "label": Label(names=tuple(names))}
+        self.fields = {"target": target, "label": label}
+        self._vectors: torch.Tensor | None = None
+
+    def with_condition(self, training: Vector | None = None) -> "Whole":
+        """With the store's vectors as its labels."""
+        values = self.store.vectors[self.rows]
+        own = Vector.fitted(self.store.condition, values)
+        self.fields = {"target": self.target, "label": training or own}
+        self._vectors = (training or own).taken_from(own, torch.from_numpy(values))
+        content = repr((self.fingerprint, own.names)).encode() + values.tobytes()
+        self.fingerprint = hashlib.sha256(content).hexdigest()[:32]
+        return self
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def samples(self, indices: Indices, seeds: object = None) -> Samples:
-        rows = self.rows[np.asarray(indices, np.int64)]
+        rows = self.rows[places := np.asarray(indices, np.int64).copy()]
         values = torch.from_numpy(self.store.read_whole(rows)).movedim(-1, 1)
-        return {"target": values, "label": torch.from_numpy(self._labels(rows))}
+        labels = torch.from_numpy(self._labels(rows)) if self._vectors is None else self._vectors[places]
+        return {"target": values, "label": labels}
 
     def content_keys(self, of_files: bool = False) -> list[np.ndarray]:
         return [self.store.content_keys(self.rows, of_files)]
@@ -57,9 +72,10 @@ class Whole(TrainingSet):
 
     def files(self) -> dict[str, tuple[str, str]]:
         classes, files = self.class_names or [""], self.store.files(self.rows).items()
-        return {
-            name: (digest, classes[label]) for (name, digest), label in zip(files, self._labels(self.rows), strict=True)
-        }
+        labels = [classes[label] for label in self._labels(self.rows)]
+        if self._vectors is not None:
+            labels = [f"{key_of(row.tobytes()):x}" for row in self._vectors.numpy()]
+        return {name: (digest, label) for (name, digest), label in zip(files, labels, strict=True)}
 
     def class_sizes(self) -> list[int]:
         return np.bincount(self._labels(self.rows), minlength=len(self.class_names))[: len(self.class_names)].tolist()
@@ -82,8 +98,10 @@ def open_whole(
         request = replace(Request.of_targets(config), holds_out=is_strict)
         request = replace(request, wanted=Wanted(field.suffixes)) if field else request
         data = Whole(_open_store(request, config, field))
+        data = data.with_condition() if config.condition else data
         for split, (_, open_split) in held_out_stores(request, config, data.store).items() if holds_out else ():
-            if len(held_out := Whole(open_split(), data.class_names)):
+            if len(held_out := Whole(open_split(), data.label)):
+                held_out = held_out.with_condition(data.condition) if config.condition else held_out
                 return Division(data, config.held_out, held_out, split).apply()
     return Division(data, config.held_out).apply() if holds_out and data.held_out is None else data
 
@@ -92,7 +110,8 @@ def _open_store(request: Request, config: DataConfig, field: Field | None) -> St
     path, framing = expand_home(config.source), Framing(config.resolution, config.fit, channels=config.channels)
     if os.access(path / MANIFEST, os.F_OK) and not (config.args or field):
         stored = (prepared := Store(path)).preparation
-        if stored.side == simplest(config.resolution) and config.channels in (None, stored.channels):
+        has_labels = config.condition in ([], [column.name for column in prepared.condition])
+        if stored.side == simplest(config.resolution) and config.channels in (None, stored.channels) and has_labels:
             return prepared
     origin = locate(request, cache_folder(config))
     if field:

@@ -12,7 +12,8 @@ from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.generation.pyramid import pyramid
 from gan_ddp.models.generation.resnet import Discriminator, UpBlock, image_head, weighted_layers
-from gan_ddp.models.ops.layers import Conv, first_map, per_channel, require_labels
+from gan_ddp.models.ops.labels import LabelEmbedding
+from gan_ddp.models.ops.layers import Conv, first_map, per_channel
 
 # Channels at 4x4, 8x8, ... in units of `width`. Larger images add blocks of one unit.
 _MULTIPLIERS = {
@@ -84,7 +85,7 @@ class Generator(nn.Module):
     ) -> None:
         super().__init__()
         self.chunk_dim, self.latent_dim, self.base = chunk_dim, chunk_dim * len(widths), base
-        self.embed = nn.Embedding(num_classes, embedding_dim) if num_classes else None
+        self.embed = LabelEmbedding(num_classes, embedding_dim) if num_classes else None
         condition_dim = chunk_dim + (embedding_dim if num_classes else 0)
         self.project = nn.Linear(chunk_dim, math.prod(base) * widths[0])
         self.blocks = nn.ModuleList(
@@ -97,7 +98,7 @@ class Generator(nn.Module):
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
         start, *conditions = z.split(self.chunk_dim, dim=1)
         if self.embed is not None:
-            embedding = self.embed(require_labels(labels))
+            embedding = self.embed(labels)
             conditions = [torch.cat([chunk, embedding], dim=1) for chunk in conditions]
         x = first_map(self.project(start), self.base)
         for block, attend, condition in zip(self.blocks, self.attention, conditions, strict=True):

@@ -14,7 +14,8 @@ from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.generation.pyramid import pyramid
 from gan_ddp.models.ops.convolution import conv2d
-from gan_ddp.models.ops.layers import first_map, require_labels
+from gan_ddp.models.ops.labels import LabelEmbedding, TakesLabels
+from gan_ddp.models.ops.layers import first_map
 
 _PLANE_SIDE = 32
 _CLASS_WEIGHT = 2.0  # With much more, G ignores its latent and makes one image a class.
@@ -38,7 +39,7 @@ def level_widths(width: int, doublings: int) -> list[int]:
     return [width * min(2**level, 8) for level in range(doublings)]
 
 
-class Generator(nn.Module):
+class Generator(TakesLabels):
     def __init__(
         self, latent_dim: int, widths: list[int], channels: int, num_classes: int, base: tuple[int, int] = (4, 4)
     ) -> None:
@@ -51,8 +52,7 @@ class Generator(nn.Module):
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
         if self.num_classes:
-            one_hot = require_labels(labels)[:, None] == torch.arange(self.num_classes, device=z.device)
-            z = torch.cat([z, _CLASS_WEIGHT * one_hot.to(z.dtype)], dim=1)
+            z = torch.cat([z, _CLASS_WEIGHT * self.shares(labels, self.num_classes).to(z.dtype)], dim=1)
         x = first_map(self.project(z), self.base)
         for norm, conv in zip(self.norms, self.convs, strict=True):
             x = conv(F.relu(norm(x), inplace=True))
@@ -76,14 +76,14 @@ class Discriminator(nn.Module):
         self.blocks = nn.ModuleList(DownBlock(narrow, wide) for narrow, wide in pairwise(widths))
         # The usual 4x4-to-1x1 convolution is this matrix product.
         self.score = nn.Linear(math.prod(base) * widths[-1], 1, bias=False)
-        self.planes = nn.Embedding(num_classes, _PLANE_SIDE**2) if num_classes else None
+        self.planes = LabelEmbedding(num_classes, _PLANE_SIDE**2) if num_classes else None
         # Apart from the stem, so that its weights carry over when fine-tuning adds or drops labels.
         self.plane_stem = nn.Conv2d(1, widths[0], 4, 2, 1, bias=False) if num_classes else None
 
     def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> Tensor:
         weight: Tensor = self.stem.weight
         if self.planes is not None and self.plane_stem is not None:
-            plane = self.planes(require_labels(labels)).view(-1, 1, _PLANE_SIDE, _PLANE_SIDE)
+            plane = self.planes(labels).view(-1, 1, _PLANE_SIDE, _PLANE_SIDE)
             x = torch.cat([x, F.interpolate(plane, x.shape[2:])], dim=1)
             weight = torch.cat([weight, self.plane_stem.weight], dim=1)
         x = conv2d(x, weight, stride=2, padding=1, slope=0.2)

@@ -12,7 +12,8 @@ from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.generation.projected import Discriminator
 from gan_ddp.models.generation.pyramid import pyramid
 from gan_ddp.models.generation.resnet import UpConv
-from gan_ddp.models.ops.layers import Conv, first_map, require_labels
+from gan_ddp.models.ops.labels import LabelEmbedding
+from gan_ddp.models.ops.layers import Conv, first_map
 
 _GATE_REACH = 4  # A map is gated by the one this many doublings before it.
 _FEWEST_CHANNELS = 4
@@ -48,7 +49,7 @@ class Generator(nn.Module):
     ) -> None:
         super().__init__()
         self.latent_dim, self.base = latent_dim, base
-        self.embed = nn.Embedding(num_classes, latent_dim) if num_classes else None
+        self.embed = LabelEmbedding(num_classes, latent_dim) if num_classes else None
         # The usual transposed convolution from 1x1 is this matrix product.
         self.project = nn.Linear(latent_dim, base[0] * base[1] * 2 * widths[0], bias=False)
         self.norms = nn.ModuleList(nn.BatchNorm2d(2 * width) for width in widths)
@@ -58,7 +59,7 @@ class Generator(nn.Module):
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
         if self.embed is not None:
-            z = z + self.embed(require_labels(labels))
+            z = z + self.embed(labels)
         z = z * (z.square().mean(1, keepdim=True) + 1e-8).rsqrt()
         x = first_map(self.project(z), self.base)
         maps = [_gated_linear(self.norms[0](x))]

@@ -16,7 +16,7 @@ from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.generation import dcgan
 from gan_ddp.models.generation.pyramid import pyramid
 from gan_ddp.models.ops.convolution import conv2d, widen
-from gan_ddp.models.ops.layers import require_labels
+from gan_ddp.models.ops.labels import LabelEmbedding
 
 _GROUPS = 8
 _REACH = 1.1  # A plain tanh never reaches black or white, and D would tell fakes by their backgrounds.
@@ -72,7 +72,7 @@ class Discriminator(nn.Module):
         self.describe = nn.Linear(math.prod(base) * widths[-1], hidden)
         # One layer for all three, so that DDP finds no unused weights when only the score is asked for.
         self.outputs = nn.Linear(hidden, sum(self.output_sizes))
-        self.embed = nn.Embedding(num_classes, hidden) if num_classes else None
+        self.embed = LabelEmbedding(num_classes, hidden) if num_classes else None
         if self.embed is not None:
             nn.init.normal_(self.embed.weight, std=0.02)
 
@@ -86,7 +86,7 @@ class Discriminator(nn.Module):
         logits, latent, thumbnail = widen(self.outputs(description)).split(self.output_sizes, 1)
         logits = logits.squeeze(1)
         if self.embed is not None:
-            logits = logits + (description * self.embed(require_labels(labels))).sum(1)
+            logits = logits + (description * self.embed(labels)).sum(1)
         if not guess:
             return logits
         return {

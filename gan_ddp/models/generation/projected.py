@@ -13,7 +13,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 from gan_ddp.data.pixels import first_colours
 from gan_ddp.models.backbones import Backbone, build_backbone, imagenet_statistics, naming_the_mend
 from gan_ddp.models.ops.convolution import compute_dtype, conv2d
-from gan_ddp.models.ops.layers import require_labels
+from gan_ddp.models.ops.labels import LabelEmbedding
 
 _TAPS = ("relu2_2", "relu3_3", "relu4_3", "relu5_3")
 _STRIDES = (4, 8, 16, 32)
@@ -116,7 +116,7 @@ class Head(nn.Module):
         self.blocks = nn.ModuleList(DownBlock(narrow, wide, batch_norm) for narrow, wide in pairwise(widths))
         self.score = nn.Conv2d(widths[-1], 1, 4, bias=False)
         spectral_norm(self.score)
-        self.embed = nn.Embedding(num_classes, widths[-1]) if num_classes else None
+        self.embed = LabelEmbedding(num_classes, widths[-1]) if num_classes else None
         if self.embed is not None:
             nn.init.normal_(self.embed.weight, std=0.02)
 
@@ -125,7 +125,7 @@ class Head(nn.Module):
             x = block(x, parts)
         logits = conv2d(x, self.score.weight, padding=int(min(x.shape[2:]) < 4)).flatten(1)
         if self.embed is not None:
-            logits = logits + (x.mean((2, 3)) * self.embed(require_labels(labels))).sum(1, keepdim=True)
+            logits = logits + (x.mean((2, 3)) * self.embed(labels)).sum(1, keepdim=True)
         return logits
 
 

@@ -11,7 +11,8 @@ from gan_ddp.config.schema import PositiveCount, Resolution
 from gan_ddp.models.blueprint import Blueprint
 from gan_ddp.models.generation.pyramid import pyramid
 from gan_ddp.models.ops.convolution import widen, without_autocast
-from gan_ddp.models.ops.layers import Conv, one_for_each, per_channel, require_labels, tapered_widths
+from gan_ddp.models.ops.labels import LabelEmbedding
+from gan_ddp.models.ops.layers import Conv, one_for_each, per_channel, tapered_widths
 from gan_ddp.models.ops.resampling import bilinear_down, bilinear_up
 
 SLOPE = 0.2
@@ -84,7 +85,7 @@ class Generator(nn.Module):
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
         if self.embed is not None:
-            z = torch.cat([z, self.embed(require_labels(labels))], dim=1)
+            z = torch.cat([z, self.embed(labels)], dim=1)
         scales = self.project(z)
         x = (per_channel(scales, scales) * self.basis.to(scales.dtype)).contiguous(memory_format=torch.channels_last)
         for level, stage in enumerate(self.stages):
@@ -116,7 +117,7 @@ class Discriminator(nn.Module):
             x = stage(bilinear_down(x) if level else x)
         with without_autocast(x):
             scores = self.score(self.basis(x))
-        return scores.squeeze(1) if self.embed is None else (scores * self.embed(require_labels(labels))).sum(1)
+        return scores.squeeze(1) if self.embed is None else (scores * self.embed(labels)).sum(1)
 
 
 class Block(nn.Module):
@@ -157,7 +158,7 @@ def _embedding(num_classes: int, dim: int, gain: float) -> nn.Embedding | None:
     """Initialised as a linear layer on a one-hot class would be."""
     if not num_classes:
         return None
-    embedding = nn.Embedding(num_classes, dim)
+    embedding = LabelEmbedding(num_classes, dim)
     nn.init.normal_(embedding.weight, std=gain / num_classes**0.5)
     return embedding
 

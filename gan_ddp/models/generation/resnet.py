@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gan_ddp.models.ops.convolution import widen
-from gan_ddp.models.ops.layers import Conv, first_map, per_channel, require_labels
+from gan_ddp.models.ops.labels import LabelEmbedding, TakesLabels, require_labels
+from gan_ddp.models.ops.layers import Conv, first_map, per_channel
 from gan_ddp.models.ops.resampling import average_pool, conv_then_pool, upsample_then_conv
 
 
@@ -47,14 +48,14 @@ class Discriminator(nn.Module):
         for index, (inputs, outputs) in enumerate(pairwise([channels, *widths])):
             self.blocks.append(DownBlock(inputs, outputs, halve=index < halvings, first=index == 0))
         self.score = nn.Linear(widths[-1], 1)
-        self.embed = nn.Embedding(num_classes, widths[-1]) if num_classes else None
+        self.embed = LabelEmbedding(num_classes, widths[-1]) if num_classes else None
 
     def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> Tensor:
         x = widen(F.relu(self.blocks(x)))
         features = x.mean((2, 3)) if self.average else x.sum((2, 3))
         direction = self.score.weight
         if self.embed is not None:
-            direction = direction + self.embed(require_labels(labels))
+            direction = direction + self.embed(labels)
         return (features * direction).sum(1) + self.score.bias
 
 
@@ -99,7 +100,7 @@ class DownConv(Conv):
         return conv_then_pool(x, self.weight, self.bias)
 
 
-class ClassNorm(nn.Module):
+class ClassNorm(TakesLabels):
     """Batch norm with a gain and a bias for each class, or the ordinary kind when there are no classes."""
 
     def __init__(self, width: int, num_classes: int) -> None:
@@ -114,7 +115,11 @@ class ClassNorm(nn.Module):
         x = self.norm(x)
         if not self.num_classes:
             return x
-        gain, bias = (F.embedding(require_labels(labels), table) for table in (self.gains, self.biases))
+        if self.takes_vectors:
+            shares = self.shares(labels, self.num_classes)
+            gain, bias = 1 + shares @ (self.gains - 1), shares @ self.biases
+        else:
+            gain, bias = (F.embedding(require_labels(labels), table) for table in (self.gains, self.biases))
         return torch.addcmul(per_channel(bias, x), x, per_channel(gain, x))
 
 

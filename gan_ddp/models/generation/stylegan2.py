@@ -12,7 +12,8 @@ from gan_ddp.models.generation.pyramid import Pyramid, pyramid
 from gan_ddp.models.generation.stylegan2_discriminator import Discriminator, Variant
 from gan_ddp.models.generation.stylegan2_layers import Mapping, StyledConv, ToImage
 from gan_ddp.models.ops.convolution import compute_dtype, without_autocast
-from gan_ddp.models.ops.layers import one_for_each, require_labels, tapered_widths
+from gan_ddp.models.ops.labels import require_labels
+from gan_ddp.models.ops.layers import one_for_each, tapered_widths
 from gan_ddp.models.ops.resampling import bilinear_up
 
 MEAN_STYLE_DECAY = 0.995
@@ -64,6 +65,8 @@ class TrackedMapping(Mapping):
 
     @torch.no_grad()
     def track(self, w: Tensor, labels: Tensor | None) -> None:
+        if self.takes_vectors:
+            return
         if self.embed is None:
             members = torch.ones_like(w[:, 0])[None]
         else:
@@ -74,6 +77,8 @@ class TrackedMapping(Mapping):
         self.style_counts.mul_(MEAN_STYLE_DECAY).add_(members.sum(1, keepdim=True))
 
     def mean_style(self, labels: Tensor | None) -> Tensor:
+        if self.takes_vectors:
+            return self.measure_mean_style(labels)
         means = self.style_sums / self.style_counts.clamp(min=1e-20)
         return means if self.embed is None else means[require_labels(labels)]
 

@@ -12,7 +12,8 @@ from gan_ddp.config.schema import Count, Positive, PositiveCount, Section
 from gan_ddp.models.generation.pyramid import Pyramid
 from gan_ddp.models.generation.stylegan2_layers import Dense, EqualisedConv
 from gan_ddp.models.ops.convolution import compute_dtype, widen
-from gan_ddp.models.ops.layers import one_for_each, require_labels
+from gan_ddp.models.ops.labels import LabelEmbedding
+from gan_ddp.models.ops.layers import one_for_each
 from gan_ddp.models.ops.resampling import bilinear_down
 
 
@@ -57,7 +58,7 @@ class Discriminator(nn.Module):
         self.conv = EqualisedConv(width + variant.deviation_channels, width, 3, clamp=clamp)
         self.dense = Dense(math.prod(sizes.base) * width, width, activate=True)
         self.score = Dense(width, projection_dim if num_classes else 1)
-        self.embed = nn.Embedding(num_classes, projection_dim) if num_classes else None
+        self.embed = LabelEmbedding(num_classes, projection_dim) if num_classes else None
 
     def split_dependence(self, batch_size: int, micro_sizes: Collection[int]) -> str | None:
         whole = _group_size(self.group_size, batch_size)
@@ -78,7 +79,7 @@ class Discriminator(nn.Module):
         scores = self.score(self.dense(self.conv(x).flatten(1)))
         if self.embed is None:
             return scores.squeeze(1)
-        classes = self.embed(require_labels(labels))
+        classes = self.embed(labels)
         classes = F.normalize(classes) if self.variant.unit_classes else classes / classes.shape[1] ** 0.5
         return (scores * classes).sum(1)
 

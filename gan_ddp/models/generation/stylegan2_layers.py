@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gan_ddp.models.ops.convolution import conv2d, widen, without_autocast
-from gan_ddp.models.ops.layers import per_channel, require_labels
+from gan_ddp.models.ops.labels import LabelEmbedding, require_labels
+from gan_ddp.models.ops.layers import per_channel
 from gan_ddp.models.ops.resampling import blur
 
 SLOPE, GAIN = 0.2, 2**0.5
+_STYLES_IN_MEAN = 256
 MAPPING_RATE = 0.01
 
 
@@ -40,13 +42,23 @@ class Mapping(nn.Module):
     def __init__(self, latent_dim: int, dim: int, depth: int, num_classes: int) -> None:
         super().__init__()
         self.latent_dim, self.dim = latent_dim, dim
-        self.embed = nn.Embedding(num_classes, dim) if num_classes else None
+        self.embed = LabelEmbedding(num_classes, dim) if num_classes else None
         sizes = [latent_dim + dim if num_classes else latent_dim] + [dim] * depth
         self.layers = nn.Sequential(*(Dense(*pair, activate=True, rate=MAPPING_RATE) for pair in pairwise(sizes)))
 
     def forward(self, z: Tensor, labels: Tensor | None) -> Tensor:
-        inputs = [z] if self.embed is None else [z, self.embed(require_labels(labels))]
+        inputs = [z] if self.embed is None else [z, self.embed(labels)]
         return self.layers(torch.cat([unit_mean_square(x) for x in inputs], dim=1))
+
+    @property
+    def takes_vectors(self) -> bool:
+        return self.embed is not None and self.embed.takes_vectors
+
+    def measure_mean_style(self, labels: Tensor | None) -> Tensor:
+        """For each label. No running mean can be kept for every vector."""
+        labels, seeded = require_labels(labels), torch.Generator().manual_seed(0)
+        z = torch.randn(_STYLES_IN_MEAN, self.latent_dim, generator=seeded, device="cpu").to(next(self.parameters()))
+        return torch.stack([self(z, label.expand(len(z), -1)).mean(0) for label in labels])
 
 
 class EqualisedConv(nn.Module):

@@ -76,7 +76,7 @@ class TrackedMapping(Mapping):
         self.register_buffer("w_avg", torch.zeros(dim))
 
     def mean_style(self, labels: Tensor | None) -> Tensor:
-        return self.w_avg[None]
+        return self.measure_mean_style(labels) if self.takes_vectors else self.w_avg[None]
 
 
 class Generator(nn.Module):
@@ -135,7 +135,7 @@ class Generator(nn.Module):
 
     def truncated(self, z: Tensor, labels: Tensor | None, psi: float) -> Tensor:
         """Pull the styles toward their mean: `psi` of 1 leaves them, and 0 gives the average image."""
-        return self.synthesize(torch.lerp(self.mapping.w_avg, self.styles(z, labels), psi))
+        return self.synthesize(torch.lerp(self.mapping.mean_style(labels)[:, None], self.styles(z, labels), psi))
 
     def update_means(self, images: int, sum_over_ranks: Callable[[Tensor], object] | None = None) -> None:
         """Call this on all ranks after a step, in which D trained on `images` fakes."""

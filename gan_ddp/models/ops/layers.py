@@ -27,12 +27,6 @@ def one_for_each(values: int | list[int], count: int, argument: str) -> list[int
     return values if isinstance(values, list) else [values] * count
 
 
-def require_labels(labels: Tensor | None) -> Tensor:
-    if labels is None:
-        raise ValueError("This net is conditional: pass labels.")
-    return labels
-
-
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
     """Values (... x C) shaped to broadcast over the feature maps `x`, and cast so as not to widen them."""
     return values.to(x.dtype)[..., None, None]

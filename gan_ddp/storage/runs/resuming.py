@@ -20,7 +20,7 @@ _FIXED = (
     "model.*",
     *(f"task.{key}" for key in ("name", "backbone")),
     "loss.name",
-    *(f"data.{key}" for key in ("resolution", "channels", "conditional", "fit")),
+    *(f"data.{key}" for key in ("resolution", "channels", "conditional", "condition", "fit")),
     *(f"data.{key}" for key in ("side_by_side", "input_channels", "label_maps", "jitter", "held_out")),
     *(f"optim.*.{key}" for key in ("name", "amsgrad", "centered", "momentum")),
 )
@@ -111,6 +111,9 @@ def _misfit(then: dict[str, Any], now: dict[str, Any], config: Config) -> list[s
     subjects = {"item_shape": "shape", "input_shape": "inputs' shape"}
     subjects |= {"value_ranges": "scale (data.value_range)", "input_value_ranges": "scale (data.input_value_range)"}
     subjects |= {"class_names": "classes"} if config.data.conditional else {}
+    if then.get("condition") and now["condition"]:
+        then, now = (each | {"names": each["condition"]["names"]} for each in (then, now))
+        subjects["names"] = "condition"
     return [
         f"the data's {subject}: {reprlib.repr(then[key])} -> {reprlib.repr(now[key])}"
         for key, subject in subjects.items()

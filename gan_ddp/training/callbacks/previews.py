@@ -100,11 +100,13 @@ class Previewer:
 
     @torch.no_grad()
     def _draw(self, generator: nn.Module, most: int = sys.maxsize) -> tuple[Tensor, int] | None:
-        """The grid's pictures and its columns, from the same inputs each time. With labels, a column is a class."""
-        probe, classes = self._probe, min(self._num_classes, _MOST_GRID_CLASSES)
+        """The grid's pictures and its columns, from the same inputs each time. With classes, each has a column."""
+        probe, condition = self._probe, self._probe.data.condition
+        classes = 0 if condition else min(self._num_classes, _MOST_GRID_CLASSES)
         columns = classes * math.ceil(_GRID_SIDE / classes) if classes else _GRID_SIDE
         count = min(probe.count(columns * _GRID_SIDE if probe.task.from_noise else 2 * _GRID_SIDE), most)
-        labels = torch.arange(count) % classes if classes else None
+        numbers = torch.arange(count)
+        labels = condition.in_turn(numbers) if condition else numbers % classes if classes else None
         pieces = []
         with private_randomness(0, probe.device):
             for batch in probe.batches(generator, count, self._batch_size, labels, (self._seed, "grid")):

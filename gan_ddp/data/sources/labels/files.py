@@ -2,14 +2,17 @@
 
 import posixpath
 import re
+import reprlib
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
+from gan_ddp.data.cells.columns import NO_ROW, Cells
+from gan_ddp.data.cells.values import Label, class_of
 from gan_ddp.data.limits import UnusableFile, memory_for
 from gan_ddp.data.sources.containers import Container, tidy_name
 from gan_ddp.data.sources.labels.tables import Row, Table, parse_table, table_error
-from gan_ddp.data.sources.labels.values import Label, class_of
 from gan_ddp.data.sources.source import Labels
 from gan_ddp.errors import list_some
 
@@ -40,6 +43,7 @@ class LabelFiles:
         used: list[str],
         label_column: str | None,
         encoding: str | None,
+        wanted: Sequence[str] = (),
     ) -> None:
         self._container, self._images = container, images
         self._tables: dict[str, Table] = {}
@@ -47,7 +51,7 @@ class LabelFiles:
         for name in sorted(filter(is_label_file, container.names)):
             if posixpath.dirname(name) in above:
                 with memory_for(name):
-                    self._tables[name] = parse_table(name, self._read(name), label_column, encoding)
+                    self._tables[name] = parse_table(name, self._read(name), label_column, encoding, wanted)
         self._finder = _ImageFinder(images if self._tables else [])
         self.lack_classes = not all(table.has_classes for table in self._tables.values())
         self.notes = [note for table in self._tables.values() for note in table.notes]
@@ -71,7 +75,7 @@ class LabelFiles:
     def labels(self, used: list[str]) -> Labels | None:
         """None where no file speaks of these images' classes."""
         tables = {name: table.rows for name, table in self._tables.items() if table.has_classes}
-        matched = self._match(tables) if tables else self._class_files(used)
+        matched = self._classes(tables) if tables else self._class_files(used)
         if not any(image in matched for image in used) and (matched or not tables):
             others = list(filter(is_other_table, self._container.names))
             if others and not self._tables:
@@ -81,22 +85,37 @@ class LabelFiles:
         self.notes += _likely_typos(labels.class_names)
         return labels
 
-    def _match(self, tables: dict[str, list[Row]]) -> dict[str, Label]:
+    def columns(self, used: list[str]) -> dict[str, Callable[[], Cells]]:
+        """By `column_key`."""
+        tables = {name: table.rows for name, table in self._tables.items()}
+        keys = {key: None for rows in tables.values() for row in rows for key in row.cells if key}
+        return {key: partial(self._cells, tables, used, key) for key in keys}
+
+    def _cells(self, tables: dict[str, list[Row]], used: list[str], key: str) -> Cells:
+        matched = self._match(tables, lambda row: row.cells.get(key))
+        values = [matched[image].cells.get(key) if image in matched else NO_ROW for image in used]
+        return Cells(values, lambda at: matched[used[at]].place)
+
+    def _classes(self, tables: dict[str, list[Row]]) -> dict[str, Label]:
+        return {image: row.label for image, row in self._match(tables, lambda row: row.label).items()}
+
+    def _match(self, tables: dict[str, list[Row]], value: Callable[[Row], object]) -> dict[str, Row]:
+        """Rows that name one image must agree in their `value`."""
         matched: dict[str, Row] = {}
         strays = []
         for name, rows in tables.items():
             for row in rows:
                 if (image := self._find(name, row)) is None:
                     strays.append(f"{row.place}: '{row.file_name}'")
-                elif (earlier := matched.setdefault(image, row)).label != row.label:
-                    both = f"{earlier.label!r} ({earlier.place}) and {row.label!r} ({row.place})"
-                    raise table_error(f"'{image}' is both {both}. Keep one")
+                elif (earlier := matched.setdefault(image, row)) is not row and value(earlier) != value(row):
+                    both = (f"{reprlib.repr(value(each))} ({each.place})" for each in (earlier, row))
+                    raise table_error(f"'{image}' is both {' and '.join(both)}. Keep one")
         if strays and not matched:
             example = self._images[0]
             raise table_error(f"No row names an image that is there ({strays[0]}). Write names such as '{example}'")
         if strays:
             self.notes.append(f"{len(strays):,} row(s) of labels name no image that is there:{list_some(strays, 5)}")
-        return {image: row.label for image, row in matched.items()}
+        return matched
 
     def _class_files(self, used: list[str]) -> dict[str, Label]:
         names = list(filter(is_class_file, self._container.names))

@@ -11,8 +11,17 @@ from typing import Any, NamedTuple
 
 import chardet
 
+from gan_ddp.data.cells.values import (
+    INVISIBLE,
+    Label,
+    NotAClass,
+    are_measurements,
+    class_of,
+    column_key,
+    merged_spellings,
+    one_for_each_set,
+)
 from gan_ddp.data.images.decoding import IMAGE_SUFFIXES
-from gan_ddp.data.sources.labels.values import INVISIBLE, Label, NotAClass, are_measurements, class_of, merged_spellings
 from gan_ddp.data.sources.parquet_files import open_parquet, read_columns
 from gan_ddp.data.sources.splits import SPLIT_COLUMNS, splits_in_column
 from gan_ddp.errors import UserError, first_line, suggest
@@ -31,7 +40,8 @@ class Row(NamedTuple):
     place: str  # For messages: "metadata.csv, line 3".
     file_name: str
     label: Label
-    split: str | None = None
+    split: str | None
+    cells: dict[str, Any]  # By `column_key`.
 
 
 class Table(NamedTuple):
@@ -41,19 +51,22 @@ class Table(NamedTuple):
     encoding: str = "utf-8"
 
 
-def parse_table(name: str, content: bytes, label_column: str | None, encoding: str | None = None) -> Table:
+def parse_table(
+    name: str, content: bytes, label_column: str | None, encoding: str | None = None, wanted: Sequence[str] = ()
+) -> Table:
+    """`wanted` are further columns that will be read."""
     if name.lower().endswith(".parquet"):
         try:
-            return _table(name, _parquet_records(name, content, label_column), label_column)
+            return _table(name, _parquet_records(name, content, [label_column or "label", *wanted]), label_column)
         except ImportError:
             return Table([], False, [f"'{name}' is not read, as that needs the 'parquet' extra."])
     text, encoding = _decode_text(name, content, encoding)
-    return _parse_text(name, text, label_column)._replace(encoding="utf-8" if text.isascii() else encoding)
+    return _parse_text(name, text, label_column, wanted)._replace(encoding="utf-8" if text.isascii() else encoding)
 
 
-def _parse_text(name: str, text: str, label_column: str | None) -> Table:
+def _parse_text(name: str, text: str, label_column: str | None, wanted: Sequence[str]) -> Table:
     if name.lower().endswith(".csv"):
-        return _table(name, list(_csv_records(name, text)), label_column)
+        return _table(name, list(_csv_records(name, text, wanted)), label_column)
     if name.lower().endswith(".jsonl"):
         return _table(name, list(_jsonl_records(name, text)), label_column)
     if (records := _stylegan_records(name, text)) is None:
@@ -76,29 +89,36 @@ def _table(name: str, records: list[_Record], label_column: str | None) -> Table
     def column(key: str | None) -> list[Any]:
         return [None if key is None else record.get(key) for _, record in records]
 
-    label_key = _key(label_column) if label_column else first_of(_LABEL_COLUMNS)
+    label_key = column_key(label_column) if label_column else first_of(_LABEL_COLUMNS)
     if first_of(_FILE_COLUMNS) is None:
         raise table_error(f"'{name}' has no file_name field. Add one")
     if label_key is not None and label_key not in columns:
         raise UserError(f"'{name}' has no column '{label_column}'. {suggest(label_key, columns - {''})}")
     splits = splits_in_column(column(first_of([key for key in SPLIT_COLUMNS if key != label_key])))
     rows = [
-        Row(place, _clean("" if file is None else str(file)), None, split)
-        for (place, _), file, split in zip(records, column(first_of(_FILE_COLUMNS)), splits, strict=True)
+        Row(place, _clean("" if file is None else str(file)), None, split, record)
+        for (place, record), file, split in zip(records, column(first_of(_FILE_COLUMNS)), splits, strict=True)
     ]
     if label_key is None:
         return Table(rows, False, [f"'{name}' has no label column. data.args.label_column names another."])
-    labelled = []
+    labelled, as_vectors = [], f"data.condition={label_key} trains on them as vectors."
     for row, cell in zip(rows, cells := column(label_key), strict=True):
         try:
             labelled.append(row._replace(label=class_of(cell)))
         except NotAClass:
-            note = f"The label in {row.place} is a list or a fraction, not a class, so labels are not used."
+            note = f"The label in {row.place} is a list or a fraction, not a class. {as_vectors}"
             return Table(rows, False, [note])
-    if label_column is None and are_measurements([row.label for row in labelled]):
-        note = f"The labels in '{name}' are fractions, so they are not used. data.args.label_column makes them classes."
+    labels = [row.label for row in labelled]
+    if label_column is None and are_measurements(labels):
+        note = f"The labels in '{name}' are fractions. {as_vectors} data.args.label_column makes them classes."
         return Table(rows, False, [note])
-    return Table(labelled, True, merged_spellings(cells, [row.label for row in labelled]))
+    notes, same = merged_spellings(cells, labels), one_for_each_set(labels)
+    for other, first in list(same.items())[:1]:
+        outcome = "one class" if label_column is None else "two classes"
+        notes.append(f"The labels {first!r} and {other!r} have the same tags, and are {outcome}. {as_vectors}")
+    if label_column is None:
+        labelled = [row._replace(label=same.get(row.label, row.label)) for row in labelled]
+    return Table(labelled, True, notes)
 
 
 def _decode_text(name: str, content: bytes, encoding: str | None) -> tuple[str, str]:
@@ -114,20 +134,15 @@ def _decode_text(name: str, content: bytes, encoding: str | None) -> tuple[str, 
     return text.translate(INVISIBLE).replace("\r\n", "\n").replace("\r", "\n"), encoding
 
 
-def _key(column: str) -> str:
-    """`File Name`, `file-name` and `file_name` are one column."""
-    return re.sub(r"[\W_]", "", column.casefold())
-
-
 def _clean(cell: str) -> str:
     return unicodedata.normalize("NFC", cell).strip()
 
 
-def _csv_records(name: str, text: str) -> Iterator[_Record]:
+def _csv_records(name: str, text: str, wanted: Sequence[str]) -> Iterator[_Record]:
     """The header is the first line that, with some separator, names the file column. Titles may stand above it."""
     lines = text.split("\n")
     headers = (
-        (number, separator, [_key(cell) for cell in line.split(separator)])
+        (number, separator, [column_key(cell) for cell in line.split(separator)])
         for number, line in enumerate(lines[:50])
         for separator in sorted(",;\t|", key=line.count, reverse=True)
     )
@@ -136,13 +151,13 @@ def _csv_records(name: str, text: str) -> Iterator[_Record]:
         raise table_error(f"'{name}' has no header. Begin it with the line file_name,label")
     start, separator, _ = found
     rows = _csv_rows(name, lines, start, separator)
-    columns = [_key(cell) for cell in next(rows)[1]]
-    if twice := [key for key in (*_FILE_COLUMNS, *_LABEL_COLUMNS) if columns.count(key) > 1]:
+    columns = [column_key(cell) for cell in next(rows)[1]]
+    if twice := [key for key in (*_FILE_COLUMNS, *_LABEL_COLUMNS, *map(column_key, wanted)) if columns.count(key) > 1]:
         raise table_error(f"'{name}' has two '{twice[0]}' columns. Remove one")
     for place, cells in rows:
         if any(cell.strip() for cell in cells[len(columns) :]):
             raise table_error(f"{place} has more cells than the header. Quote any that contains '{separator}'")
-        if any(cell.strip() for cell in cells) and [_key(cell) for cell in cells] != columns:
+        if any(cell.strip() for cell in cells) and [column_key(cell) for cell in cells] != columns:
             yield place, dict.fromkeys(columns) | dict(zip(columns, cells, strict=False))
 
 
@@ -154,7 +169,7 @@ def _csv_rows(name: str, lines: list[str], start: int, separator: str) -> Iterat
     fault = "a quote is opened and never closed"
     try:
         for cells in reader:
-            end, header = start + reader.line_num, header or [_key(cell) for cell in cells]
+            end, header = start + reader.line_num, header or [column_key(cell) for cell in cells]
             later = lines[first + 1 : end]
             if end > first + 1 and (end > len(lines) or _swallows(cells, later, header, separator)):
                 break
@@ -188,14 +203,14 @@ def _jsonl_records(name: str, text: str) -> Iterator[_Record]:
         for record in value if isinstance(value, list) else [value]:
             if not isinstance(record, dict):
                 raise table_error(f'{name}, line {line} is not an object. Write {{"file_name": ..., "label": ...}}')
-            yield f"{name}, line {line}", {_key(key): cell for key, cell in record.items()}
+            yield f"{name}, line {line}", {column_key(key): cell for key, cell in record.items()}
         line += text.count("\n", start, offset)
 
 
 def _stylegan_records(name: str, text: str) -> list[_Record] | None:
     with _reading_json(name):
         document = json.loads(text)
-    fields = {_key(key): value for key, value in document.items()} if isinstance(document, dict) else {}
+    fields = {column_key(key): value for key, value in document.items()} if isinstance(document, dict) else {}
     if "labels" not in fields:
         return None
     pairs = list(fields["labels"].items()) if isinstance(fields["labels"], dict) else fields["labels"] or []
@@ -214,11 +229,12 @@ def _reading_json(name: str) -> Iterator[None]:
         raise table_error(f"Cannot read '{name}' as JSON: {first_line(error)}. Correct it") from error
 
 
-def _parquet_records(name: str, content: bytes, label_column: str | None) -> list[_Record]:
+def _parquet_records(name: str, content: bytes, wanted: Sequence[str]) -> list[_Record]:
     file = open_parquet(name, io.BytesIO(content))
-    wanted = {*_FILE_COLUMNS, *_LABEL_COLUMNS, *SPLIT_COLUMNS, _key(label_column or "label")}
-    found = read_columns(name, file, [column for column in file.schema_arrow.names if _key(column) in wanted])
+    keys, names = {*_FILE_COLUMNS, *_LABEL_COLUMNS, *SPLIT_COLUMNS, *map(column_key, wanted)}, file.schema_arrow.names
+    found = read_columns(name, file, [column for column in names if column_key(column) in keys])
+    found = dict.fromkeys(names, [None] * file.metadata.num_rows) | found  # For the names that a message offers.
     return [
-        (f"{name}, row {row + 1}", {_key(column): cells[row] for column, cells in found.items()})
+        (f"{name}, row {row + 1}", {column_key(column): cells[row] for column, cells in found.items()})
         for row in range(file.metadata.num_rows)
     ]

@@ -11,7 +11,7 @@ Label = int | str | None  # A class's index, its name, or a blank.
 
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a\0"))
 _OTHER_WIDTH = re.compile("[\uff01-\uffee]+")  # As East Asian keyboards type the same characters.
-_BLANKS = ("", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#value!")
+BLANKS = ("", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#value!")
 # "1.000" stays a name: it is one in some countries, and a thousand in others.
 _NUMBER = re.compile(r"(?!.*[.,]000$)[+-]?[0-9]{1,18}([.,][0-9]+)?([eE][+-][0-9]{1,2})?")
 _FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+([eE][+-]?[0-9]+)?")
@@ -32,8 +32,8 @@ def class_of(value: Any) -> Label:
     if isinstance(value, list | dict) or (isinstance(value, float) and value % 1 > 0):
         raise NotAClass
     text = "" if value is None else str(value)
-    text = " ".join(_as_it_looks(text).split())
-    if text.lower() in _BLANKS:
+    text = " ".join(as_it_looks(text).split())
+    if text.lower() in BLANKS:
         return None
     is_number = _NUMBER.fullmatch(text) and not _PADDED.match(text)
     if is_number and (number := Decimal(text.replace(",", "."))) == number.to_integral_value():
@@ -49,7 +49,24 @@ def are_measurements(labels: Sequence[Label]) -> bool:
     return are_many and 2 * sum(bool(_FRACTION.fullmatch(word)) for word in words) > len(words)
 
 
-def _as_it_looks(text: str) -> str:
+def column_key(column: str) -> str:
+    """`File Name`, `file-name` and `file_name` are one column."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", column).casefold())
+
+
+def split_tags(text: str) -> list[str]:
+    return [tag.strip() for tag in re.split(r"[;|,]", text) if tag.strip()]
+
+
+def one_for_each_set(labels: Sequence[Label]) -> dict[Label, Label]:
+    """`red;big` and `big;red` are one class, under the first of its names. It gives that for each of the others."""
+    firsts: dict[frozenset[str], str] = {}
+    names = sorted(label for label in set(labels) if isinstance(label, str) and not _FRACTION.fullmatch(label))
+    found = {name: firsts.setdefault(frozenset(split_tags(name)), name) for name in names if len(split_tags(name)) > 1}
+    return {name: first for name, first in found.items() if name != first}
+
+
+def as_it_looks(text: str) -> str:
     """JSON's escapes can hold what a file cannot: NULs, and halves of characters."""
     text = _OTHER_WIDTH.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text.translate(INVISIBLE))
     return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
