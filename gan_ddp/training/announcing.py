@@ -3,16 +3,21 @@
 import shlex
 
 from gan_ddp import console
+from gan_ddp.config.recipes import DEFAULT_RECIPE
 from gan_ddp.config.registry import is_import_path
 from gan_ddp.config.schema import ROLES
 from gan_ddp.data import TrainingSet
+from gan_ddp.data.fields import Image
 from gan_ddp.errors import listing
+from gan_ddp.evaluation.sampling import spread_indices
 from gan_ddp.storage.runs.checkpoint_file import BEST, step_name
 from gan_ddp.training.callbacks.scoring import Scorer
 from gan_ddp.training.loop import Loop
 from gan_ddp.training.preflight import Findings
 from gan_ddp.training.setup import Setup
 from gan_ddp.training.splitting import list_dependences, spoken
+
+_LEAST_COLOUR = 0.01
 
 
 def introduce(setup: Setup, data: TrainingSet, findings: Findings, loop: Loop) -> None:
@@ -47,6 +52,8 @@ def introduce(setup: Setup, data: TrainingSet, findings: Findings, loop: Loop) -
         f"Watch    tensorboard --logdir {shlex.quote(str(loop.path))}",
     ]
     console.say("\n".join(lines))
+    if _suits_few_photos(setup, data):
+        console.say("The default recipe is tuned for small grey pictures. For colour photos, use --config few_photos.")
     if findings.unreached:
         console.warn(
             f"No loss depended on {listing(findings.unreached)} in a trial step. Unless other passes use them, they "
@@ -58,6 +65,14 @@ def introduce(setup: Setup, data: TrainingSet, findings: Findings, loop: Loop) -
     if config.train.d_warmup_steps and loop.step < (end := alone + config.train.d_warmup_steps):
         joins = "then G learns too" if end < config.train.steps else "so G never learns from it in this run"
         console.say(f"D trains alone until step {end:,} (train.d_warmup_steps), {joins}.")
+
+
+def _suits_few_photos(setup: Setup, data: TrainingSet) -> bool:
+    is_default = setup.config.run.recorded_recipe == DEFAULT_RECIPE and all(map(setup.is_from_zoo, ROLES))
+    if not (is_default and setup.objective.task.from_noise and data.target.kind == Image.kind):
+        return False
+    some = data.targets(spread_indices(len(data), 8).tolist())
+    return some.shape[1] == 3 and bool(some.std(1).mean() > _LEAST_COLOUR)  # Grey files are read as three channels too.
 
 
 def conclude(setup: Setup, data: TrainingSet, loop: Loop, scorer: Scorer | None) -> None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from launching import assert_same_weights, latest, metrics, narrowed, train
+from PIL import Image
 
 import gan_ddp
 from gan_ddp import Batch, DiscriminatorOperation, GeneratorOperation
@@ -111,3 +112,13 @@ def test_so_does_one_net_of_the_users(tmp_path, role):
     config = gan_ddp.load_config(None, [*SHORT, f"run.dir={tmp_path}"])
     stored = latest(gan_ddp.train(config, **{role: nets[role]}))["config"]
     assert (stored["model"]["name"], stored["optim"]["generator"]["lr"]) == ("dcgan", 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("colour", "recipe", "is_said"),
+    [("red", "quickstart", True), ("grey", "quickstart", False), ("red", "plain", False)],
+)
+def test_on_colour_photos_it_points_to_few_photos(tmp_path, capsys, colour, recipe, is_said):
+    options = [*SHORT, "train.steps=1", f"run.dir={tmp_path / 'run'}"]
+    gan_ddp.train(gan_ddp.load_config(recipe, options), data=[Image.new("RGB", (16, 16), colour)] * 4)
+    assert ("--config few_photos" in "".join(capsys.readouterr())) == is_said

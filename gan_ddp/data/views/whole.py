@@ -94,7 +94,8 @@ def open_whole(
         data = UserData(config, dataset, pairs=holds_out)
     else:
         # Under classes, a folder named val may be one of them.
-        is_strict = holds_out and config.held_out > 0 and config.conditional is False and "split" not in config.args
+        has_no_classes = config.conditional is False or bool(config.condition)
+        is_strict = holds_out and config.held_out > 0 and has_no_classes and "split" not in config.args
         request = replace(Request.of_targets(config), holds_out=is_strict)
         request = replace(request, wanted=Wanted(field.suffixes)) if field else request
         data = Whole(_open_store(request, config, field))

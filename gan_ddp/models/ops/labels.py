@@ -42,10 +42,11 @@ class LabelEmbedding(nn.Embedding, TakesLabels):
     origin: Tensor
 
     def take_vectors(self, mean: Tensor, scale: Tensor) -> None:
-        super().take_vectors(mean, scale)
         # The mean label must not become zero: some nets normalise an embedding, and some score only along it.
-        size = self.weight.detach().square().mean().sqrt()
-        self.register_buffer("origin", size * torch.randn(self.embedding_dim).to(size))
+        if not self.takes_vectors:
+            size = self.weight.detach().square().mean().sqrt()
+            self.register_buffer("origin", size * torch.randn(self.embedding_dim).to(size))
+        super().take_vectors(mean, scale)
 
     def forward(self, labels: Tensor | None) -> Tensor:
         if not self.takes_vectors:
