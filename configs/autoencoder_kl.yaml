@@ -1,3 +1,4 @@
+# Compressing images to latents for diffusion, or tuning a published VAE.
 # The KL autoencoder of latent diffusion (Rombach et al., arXiv:2112.10752), at f=8. The rate is 4.5e-6 times the batch.
 # Departure: results come from an averaged generator.
 task: {name: autoencode, summed: true, kl: 1.0e-6, adversarial: 0.5, backbone: vgg16}

@@ -1,3 +1,4 @@
+# Images of many labelled classes, from a large data set, on GPUs.
 # BigGAN (Brock et al., arXiv:1809.11096), with the CIFAR-10 settings that its PyTorch ports use.
 # Departures: the shared embedding, hierarchical latents, attention and orthogonal initialisation are the ImageNet
 # model's, which those settings leave out. The batch, which varies among the ports, is 64.

@@ -1,3 +1,4 @@
+# A small, fast upscaler, or tuning a published one on your images.
 # Real-ESRGAN's small net: G alone on Charbonnier, then against a U-Net D. It is also the recipe for spandrel's nets.
 # No paper gives its settings. D and the perceptual layers follow Real-ESRGAN, and the weights of MS-SSIM and the colour
 # term follow traiNNer-redux. They have not been tuned together. The patch suits every scale.

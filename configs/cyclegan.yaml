@@ -1,3 +1,4 @@
+# Turning one kind of image into another, from two sets without pairs.
 # CycleGAN (Zhu et al., arXiv:1703.10593): 200 epochs of 1,300 images. Give data.inputs, or a folder with trainA and trainB.
 task: {name: cycle, cycle: 10, identity: 5, pool: 50}
 data: {resolution: 256, jitter: 1.117, flip: true}

@@ -1,3 +1,4 @@
+# A simple baseline for small images, and a start for your own nets.
 # DCGAN: Radford et al., arXiv:1511.06434.
 # Departures: 64 base channels, as is usual, where the paper's figure has 128; normal latents, not uniform;
 # samples come from an averaged generator.

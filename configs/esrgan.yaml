@@ -1,3 +1,4 @@
+# Sharp x4 upscaling of clean images, with a large net.
 # ESRGAN (Wang et al., arXiv:1809.00219): a million steps of G alone on L1, then 400,000 against D.
 # Departure: the first stage's rate is flat.
 task: {name: upscale, scale: 4, l1: 0.01, perceptual: 1, adversarial: 0.005, backbone: vgg19}

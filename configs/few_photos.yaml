@@ -1,4 +1,5 @@
-# For 100 to 5,000 photos at 64 to 512 pixels: Projected GAN (Sauer et al., arXiv:2111.01007) with FastGAN's light G.
+# New images like your own 100 to 5,000 photos, at 64 to 512 pixels.
+# Projected GAN (Sauer et al., arXiv:2111.01007) with FastGAN's light G.
 # Departures: ResNet-18 for EfficientNet; a further head on the pixels, and no colour augmentation, which keep the
 # photos' colours; half the width; a quarter of the batch.
 data: {resolution: 256, flip: true}

@@ -1,3 +1,4 @@
+# Speech from mel spectrograms, for text-to-speech models.
 # HiFi-GAN V1 (Kong et al., arXiv:2010.05646). model.args.version=2 or 3 gives the paper's smaller generators.
 # Departures: G's weights are averaged, and the rate shrinks by 0.999 in 809 steps, an epoch of LJSpeech, on any data.
 task:

@@ -1,3 +1,4 @@
+# Turning one kind of image into another, from aligned pairs.
 # pix2pix (Isola et al., arXiv:1611.07004): 200 epochs of 400 pairs. Give data.inputs or data.side_by_side.
 # Departure: G has no dropout at test time. Its instance norm is what the paper's batch norm over one image amounts to.
 # For pix2pixHD's discriminator, add

@@ -1,4 +1,5 @@
-# Settings that suit most small nets. They stand in for quickstart's when the nets are not its own.
+# Settings that suit most small nets, such as your own.
+# They stand in for quickstart's when the nets are not its own.
 data:
   resolution: 32
 model:

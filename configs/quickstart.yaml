@@ -1,4 +1,4 @@
-# What runs when no recipe is named: small nets, tuned to make recognisable clothes in minutes on two CPU cores.
+# A first run, and the default: small images in minutes on two CPU cores.
 data:
   resolution: 32
 model:

@@ -1,3 +1,4 @@
+# High quality from plain nets and a stable loss, in a long run on GPUs.
 # R3GAN (Huang et al., arXiv:2501.05441): the CIFAR-10 configuration, and below it those for FFHQ at 64 and 256 pixels.
 # Each final_* value is reached on a cosine over the burn-in, the first 20 million images of 250.
 # Departures: every size runs as long as CIFAR-10, and gamma at 128 is the geometric mean of its neighbours'.

@@ -1,3 +1,4 @@
+# Upscaling photos that are blurred, noisy or compressed, with a large net.
 # Real-ESRGAN (Wang et al., arXiv:2107.10833): a million steps of G alone on L1, then 400,000 against a U-Net D.
 # Departure: no queue mixes the batches, as each pair draws its own degradation.
 task:

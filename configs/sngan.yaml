@@ -1,3 +1,4 @@
+# A stable baseline for small images, with or without classes.
 # SNGAN (Miyato et al., arXiv:1802.05957): the CIFAR-10 ResNet with the hinge loss.
 # data.conditional=true adds conditional batch norm and the projection discriminator (arXiv:1802.05637).
 # Departure: G's batch equals D's (the paper doubles it).

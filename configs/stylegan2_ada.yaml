@@ -1,3 +1,4 @@
+# High quality from a few thousand images, with styles to mix, on GPUs.
 # StyleGAN2-ADA (Karras et al., arXiv:2006.06676): the CIFAR-10 configuration, 100 million images long, and below it
 # those for 256, 512 and 1024 pixels, 25 million long.
 # Departures, so that it suits any data: style mixing and path length are on at every size, the average ramps up at

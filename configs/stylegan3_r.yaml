@@ -1,3 +1,4 @@
+# As stylegan3_t, for subjects that also turn.
 # StyleGAN3-R (Karras et al., arXiv:2106.12423), 25 million images long. The model takes the paper's channels for
 # its size: half as many at 256 as at the others.
 # Departure: below 128 pixels, where the paper has no value, R1's gamma goes on falling with the number of pixels.

@@ -1,3 +1,4 @@
+# Sound from mel spectrograms, with a net that runs at the frames' rate.
 # Vocos (Siuzdak, arXiv:2306.00814). Departure: G's weights are averaged.
 task:
   name: vocode

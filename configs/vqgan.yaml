@@ -1,3 +1,4 @@
+# Compressing images to discrete codes, for models of tokens.
 # VQGAN (Esser et al., arXiv:2012.09841), at f=16 with 1,024 codes. The rate is 4.5e-6 times the batch.
 # Departure: results come from an averaged generator.
 task: {name: autoencode, commitment: 1, adversarial: 0.8, backbone: vgg16}

@@ -1,3 +1,4 @@
+# A baseline for small images, whose loss estimates a distance to the data.
 # WGAN-GP (Gulrajani et al., arXiv:1704.00028): the CIFAR-10 ResNet.
 # Departures: G's batch equals the critic's (the paper doubles it), and labels enter by projection, not a classifier.
 model:

@@ -1,5 +1,6 @@
 from . import augmentations as augmentations
 from . import losses as losses
+from . import models as models
 from . import regularizers as regularizers
 from . import tasks as tasks
 from .config.loading import load_config as load_config
@@ -7,6 +8,8 @@ from .data import load_dataset as load_dataset
 from .distributed.wrapping import wrap as wrap
 from .errors import TrainingError as TrainingError
 from .errors import UserError as UserError
+from .inference.from_python import apply as apply
+from .inference.from_python import sample as sample
 from .objectives.objective import advance as advance
 from .objectives.operations import DiscriminatorOperation as DiscriminatorOperation
 from .objectives.operations import GeneratorOperation as GeneratorOperation

@@ -13,11 +13,13 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from gan_ddp import notebook
 from gan_ddp.errors import printable
 
 rank_zero_only.rank = int(os.environ.get("RANK", "0"))  # type: ignore[attr-defined]
 
 _console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+IN_NOTEBOOK = _console.is_jupyter
 _SECONDS_BETWEEN_PLAIN_LINES = 10.0
 
 
@@ -105,7 +107,7 @@ def stage(doing: str) -> Iterator[None]:
 
 
 class Task:
-    """One row of the progress display; where there is no terminal, a plain line now and then."""
+    """One row of the progress display; without a terminal or a notebook, a plain line now and then."""
 
     def __init__(self, description: str, total: int, done: int, bars: Progress | None) -> None:
         self._description, self._total, self._bars = description, total, bars
@@ -118,9 +120,9 @@ class Task:
         """Count work as done. A note replaces the text beside the bar, and always earns a plain line."""
         self._done += amount
         if self._bars is not None:
-            self._bars.advance(self._row, amount)
             if note is not None:
                 self._bars.update(self._row, note=printable(note))
+            self._bars.advance(self._row, amount)
         elif note is not None or time.monotonic() - self._printed > _SECONDS_BETWEEN_PLAIN_LINES:
             self._printed = time.monotonic()
             pace = (self._printed - self._started) / max(self._done - self._done_at_start, 1)
@@ -132,7 +134,7 @@ class Task:
             self._bars.remove_task(self._row)
 
 
-_shared_bars = Progress(
+_shared_bars = (notebook.Bars if IN_NOTEBOOK else Progress)(
     TextColumn("{task.description}", markup=False),
     BarColumn(bar_width=None),
     MofNCompleteColumn(),
@@ -145,16 +147,26 @@ _shared_bars = Progress(
 
 
 @contextmanager
-def progress(description: str, total: int, done: int = 0) -> Iterator[Task]:
-    """Show progress while the block runs. Blocks may nest."""
-    drawn = _console.is_terminal and rank_zero_only.rank == 0  # type: ignore[attr-defined]
+def progress(description: str, total: int, done: int = 0, keep: bool = False) -> Iterator[Task]:
+    """Show progress while the block runs. Blocks may nest. A notebook may `keep` the bar, with a picture below it."""
+    drawn = (_console.is_terminal or IN_NOTEBOOK) and rank_zero_only.rank == 0  # type: ignore[attr-defined]
     outermost = drawn and not _shared_bars.tasks
     task = Task(description, total, done, _shared_bars if drawn else None)
     if outermost:
         _shared_bars.start()
     try:
+        if keep and drawn and isinstance(_shared_bars, notebook.Bars):
+            _shared_bars.keep()
         yield task
     finally:
         if outermost:
             _shared_bars.stop()
         task.remove()
+
+
+@rank_zero_only
+def illustrate(path: Path | None) -> None:
+    """In a notebook, show a picture: in place of the last one below a bar that is kept, or else by itself."""
+    if path is not None and isinstance(_shared_bars, notebook.Bars):
+        with suppress(OSError):  # A picture is not worth a run.
+            _shared_bars.illustrate(path)

@@ -10,11 +10,17 @@ _LONGEST_LISTING = 400
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class UserError(ValueError):
+class _Explained(Exception):
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of our frames."""
+        return [f"{type(self).__name__}: {printable(str(self))}"]
+
+
+class UserError(_Explained, ValueError):
     """A mistake in the input. The message names the cause and the mend; the exit status is 2."""
 
 
-class TrainingError(RuntimeError):
+class TrainingError(_Explained, RuntimeError):
     """A run cannot go on, through no mistake in the input; the exit status is 1."""
 
 

@@ -40,12 +40,25 @@ def load_config(recipe_or_file: str | Path | None = None, overrides: Iterable[st
 
     What follows from a stored run, or from the model in `run.init_from`, is filled in by `train`.
     """
+    changes = [read_override(text) for text in ([overrides] if isinstance(overrides, str) else overrides)]
+    return _request(recipe_or_file, changes).resolve()
+
+
+def with_source(config: Config | str | Path | None, source: str) -> Config:
+    """As with the override `data.source`, but the path is taken as it is. A `Config` keeps its run folder."""
+    change = {"data": {"source": escaped(source)}}
+    if not isinstance(config, Config):
+        return _request(config, [change]).resolve()
+    request = Request.of(config)
+    return replace(request, overrides=[*request.overrides, change]).resolve()
+
+
+def _request(recipe_or_file: str | Path | None, changes: list[dict[str, Any]]) -> "Request":
     path = _locate(str(recipe_or_file or DEFAULT_RECIPE))
     is_recipe = path.resolve() == (RECIPES / f"{path.stem}.yaml").resolve()
     file = None if is_recipe else migrate_file(read_file(path))
-    changes = [read_override(text) for text in ([overrides] if isinstance(overrides, str) else overrides)]
     recipe = path.stem if is_recipe and recipe_or_file else None
-    return Request(recipe, file, changes, _default_run_dir(path.stem, changes)).resolve()
+    return Request(recipe, file, changes, _default_run_dir(path.stem, changes))
 
 
 @dataclass(frozen=True)

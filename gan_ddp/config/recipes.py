@@ -23,6 +23,11 @@ def read_recipe(name: str) -> dict[str, Any]:
     return read_file(RECIPES / f"{name}.yaml")
 
 
+def purpose_of(name: str) -> str:
+    """The first line of a recipe's file is a comment that says what it is for."""
+    return (RECIPES / f"{name}.yaml").read_text("utf-8").partition("\n")[0].removeprefix("# ")
+
+
 def parts_that_apply(file: dict[str, Any], config: Config | None, has_generator: bool = True) -> list[dict[str, Any]]:
     """A file's sections, and then its `from_size` and `fine_tuning`, as far as they hold for `config`."""
     common = dict(file)

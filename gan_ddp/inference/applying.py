@@ -41,12 +41,14 @@ def apply_model(
     tile: int | None = None,
     value_range: ValueRange | None = None,
     full_size: bool = False,
+    skip: bool = True,
 ) -> tuple[int, list[str]]:
     """Write a result to `out` for a file, or for each in a folder and its subfolders.
 
     Returns how many were written, and a line for each file that was skipped, which has been shown as a warning.
+    Without `skip`, such a file is an error.
     """
-    given, made = _fields(model, reverse)
+    given, made = fields_of(model, reverse)
     in_tiles = all(isinstance(each, Image) and len(each.shape) == 3 for each in (given, made))
     stems = _stems(source, out, given, VIDEO_SUFFIXES * in_tiles)
     if in_tiles:
@@ -66,6 +68,8 @@ def apply_model(
                     with folder.file(f"{stem}{suffix}") as file:
                         write(file)
             except UnusableFile as error:
+                if not skip:
+                    raise UserError(f"Cannot use {path.name}: {error}.") from error
                 skipped.append(printable(f"{path}: {error}", one_line=True))
                 console.warn(f"Skipped {skipped[-1]}.")
             task.advance()
@@ -80,7 +84,7 @@ def retoucher_for(
     full_size: bool = False,
 ) -> Retoucher:
     """`tile` is in the input's pixels."""
-    given, made = _fields(model, reverse)
+    given, made = fields_of(model, reverse)
     assert isinstance(given, Image) and isinstance(made, Image)
     if tile is not None and tile < 16:
         raise UserError(f"--tile is {tile}. Give at least 16.")
@@ -99,7 +103,7 @@ def retoucher_for(
     return Retoucher(net, given, made, restores, value_range=value_range)
 
 
-def _fields(model: Model, reverse: bool) -> tuple[Field, Field]:
+def fields_of(model: Model, reverse: bool) -> tuple[Field, Field]:
     """What G is given and what it makes. They are one object if the task makes its inputs from the targets."""
     if reverse and "reverse" not in inspect.signature(model.generator.forward).parameters:
         raise UserError("This model has one direction only. Leave out --reverse, which is for the task 'cycle'.")

@@ -137,7 +137,7 @@ class Description(BaseModel):
         if self.supplied:
             raise UserError(
                 f"This model's generator, a {self.supplied}, was passed to gan_ddp.train, so only your code can build "
-                "it. Load its weights in Python: gan_ddp.load_generator(MODEL, generator=G)."
+                "it. In Python, pass it as generator=G to gan_ddp.load_generator, sample or apply."
             )
         config, classes = self._net(role), len(self.class_names) if num_classes is None else num_classes
         require_trust(config.name, trust_code)

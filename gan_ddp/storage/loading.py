@@ -1,6 +1,7 @@
 """From a MODEL (a run, any trainer's file or folder, an export, `hf:OWNER/NAME` or a built-in name) to a generator."""
 
 import os
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -109,10 +110,17 @@ def load_generator(
     return _calibrated(_with_weights(generator, stored, model), stored, model)
 
 
-def load_model(model: str | os.PathLike[str], trust_code: bool = False, device: torch.device | str = "cpu") -> Model:
+def load_model(
+    model: str | os.PathLike[str],
+    trust_code: bool = False,
+    device: torch.device | str = "cpu",
+    like: nn.Module | None = None,
+) -> Model:
+    """G is built as the model describes it, or is a copy of the net that it is `like`."""
     stored = read_model(model)
-    generator = _with_weights(stored.description.build(trust_code), stored, model)
-    if is_import_path(stored.description.name):  # It may call `view`.
+    generator = stored.description.build(trust_code) if like is None else deepcopy(like).float()
+    generator = _with_weights(generator, stored, model)
+    if like is not None or is_import_path(stored.description.name):  # It may call `view`.
         contiguous_inputs(generator)
     generator = _calibrated(generator.to(device).requires_grad_(False), stored, model)
     return Model(generator, stored.description, torch.device(device), trust_code)

@@ -85,6 +85,9 @@ def conclude(setup: Setup, data: TrainingSet, loop: Loop, scorer: Scorer | None)
     )
     if "generator" in supplied.nets:
         lines.append(f"  G = gan_ddp.load_generator({str(model)!r}, generator=G)  # The averaged weights.")
+    elif console.IN_NOTEBOOK and (setup.objective.task.from_noise or supplied.task is None):
+        name, given = ("sample", "seeds=range(16)") if setup.objective.task.from_noise else ("apply", "FILE_OR_FOLDER")
+        lines.append(f"  gan_ddp.{name}({str(model)!r}, {given}{', trust_code=True' * bool(trust)})")
     elif setup.objective.task.from_noise:
         lines.append(f"  gan-ddp sample {quoted} --seeds 0-63{' --grid' * data.is_images} --out samples{trust}")
     elif supplied.task is None:

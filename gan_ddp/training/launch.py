@@ -1,6 +1,7 @@
 """One launch of a run, from joining the other ranks to saying where the results are."""
 
 import math
+import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -11,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from gan_ddp import console
-from gan_ddp.config.loading import load_config
+from gan_ddp.config.loading import load_config, with_source
 from gan_ddp.config.schema import ROLES, Config
 from gan_ddp.distributed.world import fail_to_join, join_world
 from gan_ddp.errors import UserError
@@ -46,10 +47,12 @@ def train(
     """Train, or resume, the run that `config` describes, and return its folder. Under a launcher, all ranks call it.
 
     Each object replaces what the configuration would build; nets are trained in place. Of the further `nets`, those
-    are trained for which the task has a method `NAME_terms`, and the others are frozen. After an interrupt, this saves
-    and then raises `KeyboardInterrupt`.
+    are trained for which the task has a method `NAME_terms`, and the others are frozen. `data` is a data set, or a
+    path that stands for `data.source`. After an interrupt, this saves and then raises `KeyboardInterrupt`.
     """
     try:
+        if isinstance(data, str | os.PathLike):
+            config, data = with_source(config, os.fspath(data)), None
         config = config if isinstance(config, Config) else load_config(config)
         pair = {role: net for role, net in zip(ROLES, (generator, discriminator), strict=True) if net is not None}
         if not isinstance(nets, Mapping | None) or pair.keys() & dict(nets or {}):

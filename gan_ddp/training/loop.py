@@ -160,10 +160,16 @@ class Loop:
 
     def _agree(self) -> None:
         own = [self._wants_to_stop, self.signalled(), self.step_seconds > _SLOW_STEP_SECONDS]
-        own += [time.monotonic() + self.step_seconds >= self._deadline, bool(self.metrics.logged)]
-        stops, self.is_interrupted, self.is_slow, self._has_one_step_left, logs = (
+        own += [
+            time.monotonic() + self.step_seconds >= self._deadline,
+            bool(self.metrics.logged),
+            bool(self.metrics.media),
+        ]
+        stops, self.is_interrupted, self.is_slow, self._has_one_step_left, logs, shows = (
             self.group.sum_(torch.tensor(own, dtype=torch.int64)).bool().tolist()
         )
         self.is_stopping = stops or self.is_interrupted or self.at_last_step
         if logs:
             self.metrics.share_logged(self.group)
+        if shows:
+            self.metrics.share_media(self.group)

@@ -1,8 +1,11 @@
-"""The numbers that a run has measured. They are the same on all ranks."""
+"""The numbers that a run has measured, and what its callbacks have logged. They are the same on all ranks."""
 
 from collections import defaultdict
 from statistics import fmean
 
+from torch import Tensor
+
+from gan_ddp.data.fields.field import Sound
 from gan_ddp.distributed.group import Group
 
 _OF_THIS_LAUNCH = ("images_per_second", "peak_gpu_bytes")
@@ -13,6 +16,7 @@ class Metrics:
         self.measured: dict[str, float] = {}  # At this step.
         self.due: dict[str, float] = {}  # Those that an interval called for, and not only the run's end.
         self.logged: dict[str, float] = {}  # By this rank's callbacks, and not yet shared.
+        self.media: dict[tuple[int, str], Tensor | Sound] = {}  # By step and name, until they are written.
         self._earlier: dict[str, float] = {}
 
     @property
@@ -36,6 +40,12 @@ class Metrics:
                 values[name].append(value)
         self.logged = {}
         self.report({name: fmean(each) for name, each in values.items()}, due=True)
+
+    def share_media(self, group: Group) -> None:
+        """Of the ranks that have logged a name, only the first sends its picture or sound."""
+        taken = {key for keys in group.gather([*self.media])[: group.rank] for key in keys}
+        own = {key: each for key, each in self.media.items() if key not in taken}
+        self.media = {key: each for media in group.gather(own) for key, each in media.items()}
 
     def state_dict(self) -> dict[str, float]:
         return {name: value for name, value in self._earlier.items() if name not in _OF_THIS_LAUNCH}

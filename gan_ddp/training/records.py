@@ -98,6 +98,7 @@ class Records:
             console.say(f"{path} has already finished, at step {loop.step}. Raise {remedy} to extend it.")
             if ignored := [change for key, change in self._changes.items() if key != "run.dir"]:
                 console.warn(f"So these have no effect: {'; '.join(ignored)}. Another run.dir starts a new run.")
+            console.illustrate(self._folder.newest_grid)
         else:
             changed = [f"  changed {each}" for each in self._changes.values()]
             console.say("\n".join([f"Resuming {path} from step {loop.step}.", *changed]))
@@ -122,7 +123,8 @@ class Records:
             group.on_leader(self._folder.keep_best)
         journal = group.together(lambda: self._open_journal(recorded) if group.is_leader else None)
         self._previewer.journal = journal
-        with console.progress("Training", config.train.steps, recorded) as bar, ExitStack() as tracing:
+        with console.progress("Training", config.train.steps, recorded, keep=True) as bar, ExitStack() as tracing:
+            console.illustrate(self._folder.newest_grid)
             trace = self._folder.path / "profile" / f"rank-{group.rank}.json"
             profiler = config.train.profile and tracing.enter_context(profiling(trace, config.train.steps - loop.step))
             yield [

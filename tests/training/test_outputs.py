@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import sys
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import gan_ddp
 from gan_ddp.cli.main import main
+from gan_ddp.config.recipes import list_recipes
 from gan_ddp.models import list_models
 
 pytestmark = pytest.mark.slow
@@ -116,12 +118,16 @@ def test_a_mistake_gets_one_message_before_anything_is_written(tmp_path, capsys,
     assert not (tmp_path / "run").exists()
 
 
-def test_print_config_and_models(capsys):
+def test_print_config_and_models(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     assert main(["train", "--config", "dcgan", "train.steps=123", "--print-config"]) == 0
     assert "  steps: 123\n" in capsys.readouterr().out
     assert main(["models"]) == 0
     listing = capsys.readouterr().out
     assert all(name in listing for name in [*list_models(), "4,276,739"])
+    for recipe in list_recipes():  # A sentence of its own, and not the start of a longer comment.
+        assert re.search(rf"^ {recipe} +[A-Z].{{20,78}}\. *$", listing.partition("What it is for")[2], re.MULTILINE)
+    assert re.search("few_photos +New images like your own", listing)
     assert main(["trian"]) == 2
     assert "Did you mean 'train'?" in capsys.readouterr().err
 

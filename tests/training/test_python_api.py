@@ -110,6 +110,16 @@ def test_the_nets_are_trained_in_place_and_the_checkpoint_loads_into_a_callers_g
         train(tmp_path, "train.steps=9", **wider)
 
 
+def test_a_path_is_a_source_and_names_the_run_as_the_override_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save(source := tmp_path / "'my' ${data.fit} #1.npy", toys.Stripes().images)
+    (tmp_path / "toy.yaml").write_text("\n".join(each.replace("=", ": ") for each in [*TOY, "data.channels=1"]))
+    run = gan_ddp.train("toy.yaml", data=source.name)
+    assert run.name == "toy-my-data.fit-1.npy" and latest(run)["config"]["data"]["source"].endswith("#1.npy")
+    config = gan_ddp.load_config("toy.yaml", ["train.steps=7", f"run.dir={run}"])
+    assert saved_steps(gan_ddp.train(config, data=source)) == [6, 7] and not latest(run)["supplied"]
+
+
 class StopOnRank1:
     def on_step(self, run):
         if run.rank == 1 and run.step == 3:

@@ -72,7 +72,7 @@ def write_pages(pages: Iterable[DeepImage], file: BinaryIO) -> None:
     {".npy": _write_array, ".png": _write_png, ".tif": _write_tiff}[suffix_for(first)](first, rest, file)
 
 
-def _joined(page: DeepImage) -> np.ndarray:
+def joined(page: DeepImage) -> np.ndarray:
     samples = page.samples.astype(np.uint8) * 255 if page.samples.dtype == bool else page.samples
     return samples if page.alpha is None else np.dstack([samples, page.alpha])
 
@@ -93,16 +93,16 @@ def write_rows(rows: Iterator[np.ndarray], count: int | None, file: BinaryIO) ->
 def _write_png(first: DeepImage, rest: Iterator[DeepImage], file: BinaryIO) -> None:
     tags = {key: value for key in ("icc_profile", "dpi") if (value := first.info.get(key))}
     if first.samples.itemsize > 1:
-        _write_deep_png(_joined(first), file, **tags)
+        _write_deep_png(joined(first), file, **tags)
     elif "duration" in first.info:
         pages = [first, *rest]
-        frames = [as_image(_joined(page)) for page in pages]
+        frames = [as_image(joined(page)) for page in pages]
         mode = "RGBA" if any(frame.has_transparency_data for frame in frames) else max(frame.mode for frame in frames)
         image, *others = (frame.convert(mode) for frame in frames)
         timing = {"duration": [page.info["duration"] for page in pages], "loop": first.info["loop"]}
         image.save(file, "PNG", save_all=True, append_images=others, **timing, **tags)
     else:
-        as_image(_joined(first)).save(file, "PNG", **tags)
+        as_image(joined(first)).save(file, "PNG", **tags)
 
 
 def _write_deep_png(samples: np.ndarray, file: BinaryIO, icc_profile: bytes = b"", dpi: Any = None) -> None:
@@ -124,7 +124,7 @@ def _write_tiff(first: DeepImage, rest: Iterator[DeepImage], file: BinaryIO) -> 
     is_large = first.samples.nbytes * (first.info.get("pages") or 1) > _LARGEST_PLAIN_TIFF
     with tifffile.TiffWriter(file, bigtiff=is_large) as writer:
         for page in chain([first], rest):
-            samples, colours, dpi = _joined(page), 3 if page.channels == 3 else 1, page.info.get("dpi")
+            samples, colours, dpi = joined(page), 3 if page.channels == 3 else 1, page.info.get("dpi")
             extras = ["unspecified"] * (page.channels - colours) + ["unassalpha"] * (page.alpha is not None)
             writer.write(
                 samples if samples.shape[2] > 1 else samples[..., 0],

@@ -43,7 +43,8 @@ _BOOKKEEPING = ("run.dir", "log.", "checkpoint.", "eval.every")
 class Dashboard:
     def __init__(self, folder: Path, done: int, config_text: str) -> None:
         folder.mkdir(exist_ok=True)
-        self._tags = cut_after(folder, done)
+        self.last_steps = cut_after(folder, done)
+        self._tags = set(self.last_steps)
         _write_hyperparameters(folder, yaml.safe_load(config_text))
         self._path = unused(folder / f"events.out.tfevents.{int(time.time()):010d}.{os.getpid()}")
         self._layout: dict[str, Any] = {}

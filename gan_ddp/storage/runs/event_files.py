@@ -10,16 +10,16 @@ from tensorboard.compat.proto.event_pb2 import Event
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
 
 
-def cut_after(folder: Path, step: int) -> set[str]:
-    """Cut each file at its first event past `step`, and return the tags that are left."""
-    tags: set[str] = set()
+def cut_after(folder: Path, step: int) -> dict[str, int]:
+    """Cut each file at its first event past `step`, and return the last step of each tag that is left."""
+    tags: dict[str, int] = {}
     for path in sorted(folder.glob("events.out.tfevents.*")):
         kept = 0
         for event, end in _records(path):
             if event.step > step:
                 break
             kept = end
-            tags.update(value.tag for value in event.summary.value)
+            tags |= {value.tag: max(event.step, tags.get(value.tag, 0)) for value in event.summary.value}
         os.truncate(path, kept)
     return tags
 

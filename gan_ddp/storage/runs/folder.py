@@ -52,6 +52,10 @@ class RunFolder:
             os.access(path, os.F_OK) for path in [*list_checkpoints(self.path), self.path / "checkpoints" / BEST]
         )
 
+    @property
+    def newest_grid(self) -> Path | None:
+        return max(self.path.glob("samples/step-*.png"), default=None)
+
     def refuse_inside(self, sources: Iterable[str | None]) -> None:
         """Reading data passes over run folders, so one must be neither a data folder nor a part of one with files."""
         here = Path(os.path.realpath(self.path))

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from gan_ddp import console
+from gan_ddp.data.fields.field import Sound
 from gan_ddp.data.sound.files import write_wav
 from gan_ddp.files.atomic import atomic_write
 from gan_ddp.storage.runs.checkpoint_file import step_name
@@ -21,6 +22,7 @@ from gan_ddp.storage.runs.folder import append, unused, writing
 from gan_ddp.storage.runs.pictures import save_png
 
 _SAMPLE = re.compile(r"step-(\d+)(\.png|-.*\.wav)")
+_OWN_PICTURES = ("samples", "reals", "nearest")
 
 
 class Journal:
@@ -49,6 +51,7 @@ class Journal:
             folder.mkdir(parents=True, exist_ok=True)
             with atomic_write(folder / step_name(step, ".png")) as file:
                 save_png(grid, file)
+            console.illustrate(folder / step_name(step, ".png"))
         self._add_picture("samples", grid, step)
 
     def add_sound(self, name: str, samples: Tensor, rate: int, step: int | None) -> None:
@@ -60,7 +63,18 @@ class Journal:
                 write_wav([samples.numpy()], rate, file)
         if step is not None or self._first_launch:
             with self._trying("tensorboard"):
-                self._board.add_sound(name, samples, rate, step or 1)
+                self._board.add_sound(name, samples, rate, 1 if step is None else step)
+
+    def add_logged(self, name: str, logged: Tensor | Sound, step: int) -> None:
+        """A callback's picture or sound. A launch begins at the step where the last ended, so the first counts."""
+        tag = f"logged/{name}" if name in _OWN_PICTURES else name
+        if self._board.last_steps.get(tag, -1) >= step:
+            return
+        self._board.last_steps[tag] = step
+        if isinstance(logged, Sound):
+            self.add_sound(tag, *logged, step)
+        else:
+            self._add_picture(tag, logged, step)
 
     def has_samples(self, step: int) -> bool:
         return os.access(self._run_dir / "samples" / step_name(step, ".png"), os.F_OK)

@@ -66,6 +66,10 @@ class Recorder:
         if new and not loop.is_unscored:
             self._written |= new
             loop.group.on_leader(lambda: self._write(new, loop.step))
+        media, loop.metrics.media = loop.metrics.media, {}
+        if self._journal:
+            for step, name in sorted(media):
+                self._journal.add_logged(name, media[step, name], step)
 
     def _write(self, metrics: dict[str, float], step: int) -> None:
         assert self._journal is not None

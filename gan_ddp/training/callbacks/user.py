@@ -12,6 +12,7 @@ from torch import nn
 from gan_ddp import console
 from gan_ddp.contracts import Stateful
 from gan_ddp.errors import UserError, suggest
+from gan_ddp.training.callbacks.media import as_picture, as_sound
 from gan_ddp.training.loop import Loop
 
 HOOKS = ("on_start", "on_step", "on_evaluation", "on_end")
@@ -43,9 +44,19 @@ class Run:
 
     def log(self, name: str, value: SupportsFloat) -> None:
         """Add a number to this step's metrics. Where several ranks log a name, their mean is taken."""
-        if not isinstance(name, str) or name == "step":
-            raise UserError(f"A callback cannot log under the name {name!r}. Give another string.")
-        self._loop.metrics.logged[name] = float(value.detach() if isinstance(value, torch.Tensor) else value)
+        try:
+            number = float(value.detach() if isinstance(value, torch.Tensor) else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(f"log takes one number, and {name!r} is none. There are log_image and log_sound.") from None
+        self._loop.metrics.logged[_name(name)] = number
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Show a PIL image, C x H x W or a batch of those in TensorBoard. Floats run from -1 to 1, as G's do."""
+        self._loop.metrics.media.setdefault((self.step, _name(name)), as_picture(image))
+
+    def log_sound(self, name: str, samples: Any, rate: int) -> None:
+        """Play one channel of floats from -1 to 1 in TensorBoard, and save it in `samples/`."""
+        self._loop.metrics.media.setdefault((self.step, _name(name)), as_sound(samples, rate))
 
     def stop(self) -> None:
         """Make all ranks save and return after this step. One rank's call is enough."""
@@ -118,6 +129,12 @@ def _checked(callbacks: Any) -> list[Any]:
             typed = next((name for name in dir(callback) if name.startswith("on_")), "")
             raise UserError(f"The callback {type(callback).__name__} has no method to call. {suggest(typed, HOOKS)}")
     return callbacks
+
+
+def _name(name: Any) -> str:
+    if not isinstance(name, str) or name == "step":
+        raise UserError(f"A callback cannot log under the name {name!r}. Give another string.")
+    return name
 
 
 def _refuse(message: str) -> None:
