@@ -1,4 +1,4 @@
-"""Messages and progress for people. They go to standard error, and only rank 0 speaks."""
+"""Messages and progress for people. Outside a notebook they go to standard error, and only rank 0 speaks."""
 
 import os
 import sys
@@ -18,8 +18,11 @@ from gan_ddp.errors import printable
 
 rank_zero_only.rank = int(os.environ.get("RANK", "0"))  # type: ignore[attr-defined]
 
-_console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
-IN_NOTEBOOK = _console.is_jupyter
+IN_NOTEBOOK = Console().is_jupyter
+# A notebook paints standard error red, and would not wrap the lines of Rich's HTML.
+_console = Console(
+    stderr=not IN_NOTEBOOK, force_jupyter=False, highlight=False, markup=False, emoji=False, soft_wrap=True
+)
 _SECONDS_BETWEEN_PLAIN_LINES = 10.0
 
 

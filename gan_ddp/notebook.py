@@ -11,7 +11,7 @@ from PIL import Image
 from rich.progress import Progress, Task, TaskID
 
 WIDEST = 1536  # Pixels. The notebook's file holds every picture that it shows.
-_COMFORTABLE, _MOST_ENLARGED = 640, 4
+_COMFORTABLE, _MOST_ENLARGED = 720, 4
 _SECONDS_BETWEEN_UPDATES, _SECONDS_UNSEEN = 0.25, 1.0
 
 

@@ -56,6 +56,10 @@ def shown(cell, kind):
     return [output.data[kind] for output in cell.outputs if kind in output.get("data", {})]
 
 
+def said(cell):
+    return "".join(output.get("text", "") for output in cell.outputs)
+
+
 def bars(cell):
     return [text for text in shown(cell, "text/html") if "<progress" in text]
 
@@ -84,7 +88,7 @@ def test_the_example_runs_and_shows_its_results_and_a_run_outlives_an_interrupt(
         offered = client.wait_for_reply(client.kc.complete("gan_ddp."))["content"]["matches"]
     assert {*gan_ddp.__all__, "sample", "apply"} <= set(offered) and not {"Any", "sys", "lazy_loader"} & set(offered)
 
-    assert [output for cell in example for output in cell.outputs if output.output_type in ("error", "stream")] == []
+    assert [each for cell in example for each in cell.outputs if "ename" in each or each.get("name") == "stderr"] == []
     clothes, upscaling = (cell for cell in example if "gan_ddp.train" in cell.source)
     for cell, name in [(clothes, "clothes"), (upscaling, "x2")]:
         (bar,) = bars(cell)
@@ -93,7 +97,7 @@ def test_the_example_runs_and_shows_its_results_and_a_run_outlives_an_interrupt(
     grids = [each["text/plain"] for each in clothes.metadata.updates if "image/png" in each]
     assert grids == [f"step-{step:08d}.png" for step in range(1, 11)]
     assert any(" 0/10" in each.get("text/plain", "") for each in clothes.metadata.updates)
-    assert "gan_ddp.sample('runs/clothes" in "".join(shown(clothes, "text/plain"))
+    assert "gan_ddp.sample('runs/clothes" in said(clothes) and "Training" not in said(clothes)
     assert Counter(len(pictures(cell)) for cell in example) == {1: 7, 0: 3}
     assert "checkerboard" in EventAccumulator(str(tmp_path / "runs/x2/tensorboard")).Reload().Tags()["images"]
 
@@ -106,6 +110,5 @@ def test_the_example_runs_and_shows_its_results_and_a_run_outlives_an_interrupt(
 
     (error,) = mistaken.outputs
     assert error.traceback == [f"UserError: {error.evalue}"] and "no such folder" in error.evalue
-    html = "".join([*shown(resumed, "text/html"), slow.metadata.updates[0]["text/html"]])
-    assert "&lt;i&gt;run" in html and "&lt;i&gt;files" in html and "<i>" not in html
-    assert not bars(slow)
+    assert "Resuming <i>run from step 3" in said(resumed)
+    assert "&lt;i&gt;files" in slow.metadata.updates[0]["text/html"] and not bars(slow)

@@ -108,6 +108,7 @@ def _as_file(source: Any, stem: Path, given: Field) -> Path:
         return source.save(stem)
     if isinstance(source, PIL.Image.Image):
         tags = {key: source.info[key] for key in ("icc_profile", "dpi", "exif") if source.info.get(key)}
+        source = source.convert("RGB") if source.mode in ("HSV", "YCbCr") else source
         source.save(path := stem.with_suffix(".png" if source.mode in _MODES_OF_PNG else ".tif"), **tags)
         return path
     if isinstance(source, Tensor):

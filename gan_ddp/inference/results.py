@@ -185,5 +185,5 @@ def _players(results: Sequence[Result]) -> str | None:
             kind = "audio/wav" if result._player == "audio" else mimetypes.guess_type(f"a{result._suffix}")[0]
             source = f"data:{kind};base64,{base64.b64encode(result.content).decode()}"
             player = f'<{result._player} controls src="{source}"></{result._player}>'
-        rows.append(f"<div>{html.escape(printable(result.name))}<br>{player}</div>")
+        rows.append(f"<div><pre>{html.escape(printable(result.name))}</pre>{player}</div>")
     return "".join(rows)
