@@ -12,6 +12,7 @@ from typing import Any
 from lightning_utilities.core.rank_zero import rank_zero_only
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
 from gan_ddp import notebook
 from gan_ddp.errors import printable
@@ -139,10 +140,10 @@ class Task:
 
 _shared_bars = (notebook.Bars if IN_NOTEBOOK else Progress)(
     TextColumn("{task.description}", markup=False),
-    BarColumn(bar_width=None),
+    BarColumn(bar_width=20),
     MofNCompleteColumn(),
-    TextColumn("{task.fields[note]}", markup=False),
     TimeRemainingColumn(),
+    TextColumn("{task.fields[note]}", markup=False, table_column=Column()),  # It wraps, and leaves the bar its room.
     console=_console,
     refresh_per_second=4,
     redirect_stdout=False,

@@ -4,7 +4,7 @@ import io
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import islice
 from numbers import Real
@@ -24,7 +24,7 @@ from gan_ddp.data.loading import data_config
 from gan_ddp.errors import UserError
 from gan_ddp.inference.applying import apply_model, fields_of
 from gan_ddp.inference.results import Result, Results
-from gan_ddp.inference.sampling import _columns, draw, parse_seeds, seeded
+from gan_ddp.inference.sampling import class_columns, draw, parse_seeds, seeded
 from gan_ddp.inference.sheets import require_room
 from gan_ddp.storage.loading import Model, choose_device, load_model
 
@@ -37,6 +37,7 @@ def sample(
     seeds: Iterable[int] | int | str = range(64),
     *,
     class_name: str | int | None = None,
+    condition: Mapping[str, Any] | None = None,
     truncation: float = 1.0,
     device: str = "auto",
     trust_code: bool = False,
@@ -45,14 +46,17 @@ def sample(
     """What `gan-ddp sample` makes of each seed, as a list that a notebook shows.
 
     `model` is a run folder, or anything else that `load_generator` takes. Without a class's name or index, the seeds
-    take the classes in turn. If the run trained a `generator` of your own, pass it: a copy takes the weights.
+    take the classes in turn. A `condition` sets columns by name, in the data's units, and the others come from its
+    rows. If the run trained a `generator` of your own, pass it: a copy takes the weights.
     """
     numbers = _seeds(seeds)
     if not (isinstance(truncation, Real) and math.isfinite(truncation)):
         raise UserError(f"truncation is {truncation!r}. Give a number, usually between 0.5 and 1.")
+    if condition is not None and (class_name is not None or not isinstance(condition, Mapping)):
+        raise UserError('Give either a class_name, or values by their columns, as in condition={"age": 30}.')
     if not (loaded := _load(model, device, trust_code, generator)).from_noise:
         raise UserError(f"{model} does not start from noise. Give it an input: gan_ddp.apply(model, image_or_path).")
-    chosen = loaded.description.find_class(None if class_name is None else f"{class_name}")
+    chosen = loaded.description.choose(condition if class_name is None else f"{class_name}")
     target, results = loaded.field("target"), []
     if len(target.shape) == 3:
         require_room(len(numbers), target.shape[1:], "Ask for fewer seeds at a time.")
@@ -61,7 +65,7 @@ def sample(
             target.write(draw(loaded, latent, truncation)[0], file := io.BytesIO())
             results.append(Result(latent.name + target.suffix, file.getvalue(), target))
             task.advance()
-    return Results(results, _columns(loaded, len(results), chosen))
+    return Results(results, class_columns(loaded, len(results), chosen))
 
 
 def apply(

@@ -91,7 +91,7 @@ def write_samples(
             raise UserError(f"A grid holds up to {MOST_IN_GRID:,} images, not {count:,}. Leave out --grid or seeds.")
         require_room(count, model.description.item_shape[1:], "Leave out --grid or seeds.")
 
-    columns = (None if stored else _columns(model, count, chosen)) or math.ceil(math.sqrt(count))
+    columns = (None if stored else class_columns(model, count, chosen)) or math.ceil(math.sqrt(count))
     target = model.field("target")
     sheet = Sheet(math.ceil(count / columns), columns, target.shape[1:], target.shape[0]) if grid else None
 
@@ -109,7 +109,7 @@ def write_samples(
     return count
 
 
-def _columns(model: Model, count: int, chosen: Choice) -> int | None:
+def class_columns(model: Model, count: int, chosen: Choice) -> int | None:
     """A column for each class, where that gives a grid of reasonable shape."""
     classes = len(model.description.class_names)
     return classes if chosen is None and classes <= count <= 2 * classes**2 and count % classes == 0 else None

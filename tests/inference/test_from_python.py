@@ -139,6 +139,8 @@ def test_a_vocoders_result_plays_and_its_name_stays_text(tmp_path):
         (lambda _: gan_ddp.sample("fashion", []), "Give from 1 to"),
         (lambda _: gan_ddp.sample("fashion", truncation="low"), "truncation is 'low'"),
         (lambda _: gan_ddp.sample("fashion", class_name="sneker"), "Did you mean 'sneaker'"),
+        (lambda _: gan_ddp.sample("fashion", condition="age=3"), "values by their columns"),
+        (lambda _: gan_ddp.sample("fashion", condition={"age": 3}), "takes no measurements"),
         (lambda _: gan_ddp.sample("fashion", device="gpu"), "Give auto, cpu or cuda"),
         (lambda _: gan_ddp.sample(nn.Linear(1, 1)), "generator=G"),
         (lambda _: gan_ddp.apply("fashion", PHOTO), "Use gan_ddp.sample"),
