@@ -83,6 +83,15 @@ class Guessing(Protocol):
     def __call__(self, x: Tensor, labels: Tensor | None, guess: bool) -> Mapping[str, Any]: ...
 
 
+class Tapped(Protocol):
+    """A D with a frozen net inside. Before D joins, G learns from the Fréchet distance in that net's feature maps."""
+
+    has_taps: bool
+
+    def taps(self, x: Tensor, side: int) -> list[Tensor]:
+        """Each is N x C x H x W. Smaller images may be enlarged, up to `side`."""
+
+
 @runtime_checkable
 class AdversarialLoss(Protocol):
     """Maps one head's logits to a mean.
@@ -171,6 +180,10 @@ def needs_parts(discriminator: Any) -> bool:
 
 def makes_guesses(discriminator: Any) -> bool:
     return bool(getattr(discriminator, "makes_guesses", False))
+
+
+def has_taps(discriminator: Any) -> bool:
+    return bool(getattr(discriminator, "has_taps", False))
 
 
 def observes_batches(generator: Any) -> bool:

@@ -73,7 +73,10 @@ def narrowed(recipe):
         "stylegan3_t": STYLEGAN3,
         "stylegan3_r": [*STYLEGAN3, "augment={blur_sigma: 2, blur_images: 12}"],
         "r3gan": ["model.args.blocks=1", "train.burn_in=1", "augment.probability=0.3"],
-        "few_photos": ["model.args={width: 2, latent_dim: 8, backbone_side: 64}"],
+        "few_photos": [
+            "model.args={width: 2, latent_dim: 8, backbone_side: 64}",
+            "train={pretrain_steps: 1, d_warmup_steps: 0}",
+        ],
         "pix2pix": [*PAIRS, "data.input_channels=3", "task.backbone=null", "model.args={width: 2, norm: batch}"],
         "cyclegan": [*PAIRS, "task.pool=6", "model.args={width: 2, blocks: 1}"],
         **dict.fromkeys(("esrgan", "real_esrgan", "compact"), UPSCALER),

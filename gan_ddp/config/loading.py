@@ -80,6 +80,7 @@ class Request:
     overrides: list[dict[str, Any]]
     default_run_dir: str
     has_own_nets: bool = False  # G or D is passed as an object.
+    has_own_task: bool = False
 
     def resolve(self, inherited: Inherited | None = None) -> Config:
         inherited = inherited or Inherited()
@@ -104,14 +105,16 @@ class Request:
     def _merged(self, inherited: Inherited, draft: Config | None) -> Config:
         name = self.recipe or inherited.recipe or (DEFAULT_RECIPE if self.file is None else None)
         recipe = read_recipe(name) if name and not inherited.is_whole else {}
-        if recipe and name == DEFAULT_RECIPE and draft:  # Its nets work only as a pair, and its settings only for them.
-            names = {draft.model.name, *(draft.model.of(role).name for role in ROLES)}
-            if self.has_own_nets or names != {recipe["model"]["name"]}:
-                recipe = read_recipe(RECIPE_FOR_OTHER_NETS)
+        has_other_nets = bool(recipe) and draft is not None and self._has_other_nets(recipe, draft)
+        if name == DEFAULT_RECIPE and has_other_nets:  # Its nets work only as a pair, and its settings only for them.
+            recipe = read_recipe(RECIPE_FOR_OTHER_NETS)
         values: dict[str, Any] = {"run": {"recorded_recipe": name}}
         below, above = (parts_that_apply(each, draft, inherited.has_generator) for each in (recipe, self.file or {}))
         if draft and draft.data.condition:  # A mirror image would have another pose or position, and the same label.
             below = [*below, {"data": {"flip": False}}]
+        has_other_task = self.has_own_task or (draft is not None and draft.task.name != "generate")
+        if name == "few_photos" and (has_other_nets or has_other_task):  # The Fréchet loss needs that D and that task.
+            below = [*below, {"train": {"pretrain_steps": 0, "d_warmup_steps": 0}}]
         for part in [*below, *inherited.settings, *above]:
             _lay_over(values, [part])
         _lay_over(values, self.overrides)
@@ -123,6 +126,10 @@ class Request:
             raise UserError(_explain(error)) from None
         config._references = find_references(config, values)
         return config
+
+    def _has_other_nets(self, recipe: dict[str, Any], draft: Config) -> bool:
+        names = {draft.model.name, *(draft.model.of(role).name for role in ROLES)}
+        return self.has_own_nets or names != {recipe["model"]["name"]}
 
 
 def _locate(name: str) -> Path:

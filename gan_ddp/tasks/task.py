@@ -1,5 +1,6 @@
 """A task says what is being learnt."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -61,6 +62,9 @@ class Task(nn.Module):
     def pretraining_terms(self, scene: Scene) -> dict[str, Tensor]:
         """G's whole loss during `train.pretrain_steps`, before D joins."""
         return self.generator_terms(scene)
+
+    def before_pretraining(self, D: Any, data: TrainingSet, reals: Iterable[Batch]) -> None:
+        """Called at each launch that has such steps, with the same real batches on all ranks, for what they need."""
 
     def fakes_for_d(self, fakes: Tensor, batch: Batch) -> Tensor:
         """The fakes that D trains on, which need not be the newest."""

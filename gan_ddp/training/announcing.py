@@ -62,7 +62,8 @@ def introduce(setup: Setup, data: TrainingSet, findings: Findings, loop: Loop) -
     if loop.step < (alone := config.train.pretrain_steps):
         joins = "then D joins" if alone < config.train.steps else "so D never joins this run"
         console.say(f"G trains alone until step {alone:,} (train.pretrain_steps), {joins}.")
-    if config.train.d_warmup_steps and loop.step < (end := alone + config.train.d_warmup_steps):
+    end = alone + config.train.d_warmup_steps
+    if alone < min(end, config.train.steps) and loop.step < end:
         joins = "then G learns too" if end < config.train.steps else "so G never learns from it in this run"
         console.say(f"D trains alone until step {end:,} (train.d_warmup_steps), {joins}.")
 

@@ -2,8 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 from torch import nn
@@ -11,11 +11,13 @@ from torch import nn
 from gan_ddp.config.schema import Config
 from gan_ddp.data import Batches, TrainingSet
 from gan_ddp.data.pixels import ordinary_layout
+from gan_ddp.distributed.draws import Draws
 from gan_ddp.distributed.group import Group
 from gan_ddp.evaluation.calibration import TypicalInputs
 from gan_ddp.evaluation.sampling import Probe
 from gan_ddp.strategies.base import StrategySetup
 from gan_ddp.strategies.tensors import whole
+from gan_ddp.tasks.batch import Batch
 from gan_ddp.training.ema import AveragedGenerator, ShardedAverage
 from gan_ddp.training.feed import Feed
 from gan_ddp.training.guards import SkipGuard
@@ -28,6 +30,8 @@ from gan_ddp.training.splitting import batch_norms_in
 from gan_ddp.training.statistics import Statistics
 from gan_ddp.training.trainer import Trainer
 
+_MOST_FIRST_REALS, _REALS_AT_ONCE = 1024, 16
+
 
 def assemble(
     setup: Setup,
@@ -39,6 +43,9 @@ def assemble(
 ) -> Trainer:
     """Leaving `cleanup` gives the nets back without our hooks."""
     config, strategy, objective = setup.config, setup.strategy, setup.objective
+    if config.train.pretrain_steps:
+        with closing(_first_reals(setup, data)) as reals, setup.precision.autocast():
+            setup.world.together(lambda: objective.task.before_pretraining(nets["discriminator"], data, reals))
     _fit_to_strategy(setup, nets, findings, cleanup)
 
     # Each trained net gets its own DDP wrapper. The optimizers and the operations are built on the wrapped nets.
@@ -88,6 +95,16 @@ def _update_originals(setup: Setup, nets: dict[str, nn.Module]) -> None:
             for key, tensor in nets[name].state_dict().items():
                 if torch.is_tensor(tensor):
                     targets[key].copy_(whole(tensor))
+
+
+def _first_reals(setup: Setup, data: TrainingSet) -> Generator[Batch, None, None]:
+    """Whole on every rank, and read only if the task asks for them."""
+    config, device, dtype = setup.config, setup.precision.device, setup.precision.dtype
+    size = min(_REALS_AT_ONCE, config.train.batch_size, len(data))
+    with closing(Batches(data, config.run.seed, size, slice(None), config.data.flip, device, dtype, 0)) as batches:
+        for at in range(0, min(_MOST_FIRST_REALS, config.train.pretrain_steps * config.train.batch_size), size):
+            draws = Draws((config.run.seed, "first reals", at), size, device=device, dtype=dtype)
+            yield Batch.of(batches.at(at), bool(setup.num_classes(data)), draws=draws)
 
 
 def _feed(setup: Setup, data: TrainingSet, cleanup: ExitStack) -> Feed:

@@ -71,7 +71,8 @@ def launch(asked: Config, supplied: Supplied, callbacks: UserCallbacks) -> bool:
     with console.outliving_readers(), ExitStack() as cleanup:
         device, timeout = asked.train.device, asked.train.timeout_seconds
         world = cleanup.enter_context(join_world(device, timeout, shares_gpus(asked.strategy)))
-        config = resolve(asked, world, supplied.nets)  # A resumed run's own, under what the user has changed.
+        # A resumed run has its own configuration, under what the user has changed.
+        config = resolve(asked, world, supplied.nets, own_task=supplied.task is not None)
 
         setup = set_up(config, supplied, world, cleanup)  # The strategy and the objective, which need no data.
         setup, data = open_data(setup)

@@ -98,6 +98,8 @@ def _try_copies(setup: Setup, data: TrainingSet, originals: dict[str, nn.Module]
         findings.blurs = stack.enter_context(blurring.recording())
         phases = plan_phases(nets, objective, config.train.model_copy(update={"d_steps": 1, "d_warmup_steps": 0}))
         batch = prepared(task, G, replace(bare))
+        if config.train.pretrain_steps:
+            task.before_pretraining(nets["discriminator"], data, [bare])
         with precision.autocast(), Endings() as endings:
             _first_pass(task, nets, phases, batch, findings, endings)
         with torch.no_grad():

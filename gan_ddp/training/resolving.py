@@ -31,10 +31,10 @@ _SHAPING = ("name", "scale", "latent_dim", "mel")  # A built-in task's other arg
 _LONGEST_WARM_UP, _WARM_UP_SHARE = 1000, 0.1
 
 
-def resolve(config: Config, world: Group, own_nets: Collection[str] = ()) -> Config:
+def resolve(config: Config, world: Group, own_nets: Collection[str] = (), own_task: bool = False) -> Config:
     """All ranks call this. Only the leader looks at files, and nothing is written."""
     world.together(lambda: _check_file_names(config))
-    request = replace(Request.of(config), has_own_nets=bool(set(own_nets) & set(ROLES)))
+    request = replace(Request.of(config), has_own_nets=bool(set(own_nets) & set(ROLES)), has_own_task=own_task)
     stored = world.on_leader(lambda: (read_header(folder_of(config)) or {}).get("config"))
     if stored is None:
         inherited = world.on_leader(lambda: _of_model(config, request, "generator" in own_nets))
@@ -69,7 +69,7 @@ def _resumed(stored: dict[str, Any], config: Config, request: Request) -> Config
         }
         recipe = resumed.run.recorded_recipe
         config = request.resolve(Inherited(recipe if recipe in list_recipes() else None, [followed]))
-    elif request.has_own_nets:
+    elif request.has_own_nets or request.has_own_task:
         config = request.resolve()
     if config.run.recorded_recipe == resumed.run.recorded_recipe:
         _say_what_is_kept(flatten(to_plain(config)), flatten(to_plain(resumed)))

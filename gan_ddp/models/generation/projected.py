@@ -24,6 +24,7 @@ class Discriminator(nn.Module):
     """Gives a list of patch logits: a head's on the pixels, if it has `pixel_halvings`, and one for each tap."""
 
     takes_parts = True  # Real and fake pass the convolutions together, and batch norm apart.
+    has_taps = True
 
     def __init__(
         self,
@@ -46,13 +47,14 @@ class Discriminator(nn.Module):
     def forward(self, x: Tensor, labels: Tensor | None = None, parts: int = 1) -> list[Tensor]:
         # The backbone is nearly blind to colour, so the pixels count as much as all its taps together.
         logits = [] if self.pixel_head is None else [self.pixel_head(x, labels, parts)] * len(_TAPS)
-        scale = max(self.least_side / min(x.shape[2:]), 1)
-        cells = [math.ceil(side * scale / _STRIDES[-1] - 1e-6) for side in x.shape[2:]]
-        x = _resized(first_colours(x), [count * _STRIDES[-1] for count in cells])
-        backbone, mean, deviation = self.backbone.on(x.device, compute_dtype(x))
-        x = ((x - mean) / deviation).to(mean.dtype, memory_format=torch.channels_last)
-        maps = self.projection(backbone(x), cells)
+        maps = self.projection(self.taps(x, self.least_side), _cells(x, self.least_side))
         return logits + [head(features, labels, parts) for head, features in zip(self.heads, maps, strict=True)]
+
+    def taps(self, x: Tensor, side: int) -> list[Tensor]:
+        """The backbone's feature maps. Smaller images are enlarged to `side`, though no further than for the heads."""
+        x = _resized(first_colours(x), [count * _STRIDES[-1] for count in _cells(x, min(side, self.least_side))])
+        backbone, mean, deviation = self.backbone.on(x.device, compute_dtype(x))
+        return backbone(((x - mean) / deviation).to(mean.dtype, memory_format=torch.channels_last))
 
 
 @dataclass
@@ -87,7 +89,7 @@ class RandomProjection(nn.Module):
         self.across_scales = nn.ModuleList(_RandomMix(wide, narrow) for narrow, wide in pairwise([widths[0], *widths]))
 
     def forward(self, taps: list[Tensor], cells: list[int]) -> list[Tensor]:
-        """`cells` is the size of the deepest tap's map. Each result has twice its tap's size."""
+        """Each result has twice its tap's size."""
         maps: list[Tensor] = []
         for tap in reversed(range(len(taps))):
             size = [count * _STRIDES[-1] // _STRIDES[tap] for count in cells]
@@ -142,6 +144,12 @@ class DownBlock(nn.Module):
         if self.norm is not None:
             x = torch.cat([self.norm(part) for part in x.chunk(parts)])
         return F.leaky_relu(x, 0.2)
+
+
+def _cells(x: Tensor, least_side: int) -> list[int]:
+    """The size of the deepest tap's map."""
+    scale = max(least_side / min(x.shape[2:]), 1)
+    return [math.ceil(side * scale / _STRIDES[-1] - 1e-6) for side in x.shape[2:]]
 
 
 def _resized(x: Tensor, size: list[int], align_corners: bool = False) -> Tensor:

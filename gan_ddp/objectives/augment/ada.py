@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from gan_ddp.distributed.draws import Draws
+from gan_ddp.models.ops.shifting import take_pixels
 from gan_ddp.objectives.augment.ada_warp import warp
-from gan_ddp.objectives.augment.diffaugment import random_box, take_pixels
+from gan_ddp.objectives.augment.diffaugment import random_box
 
 
 def blit(images: Tensor, draws: Draws, p: Tensor) -> Tensor:
