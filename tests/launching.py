@@ -53,7 +53,7 @@ UPSCALER += ["train.pretrain_steps=1"]
 STYLEGAN3 = ["model.args={width: 4, layers: 3}", "loss.regularizers.r1.every=3", "augment.probability=0.5"]
 VOCODERS = {
     "hifigan": "model.args={strides: [16], kernels: [3], dilations: [[3]], periods: [3], scales: 1}",
-    "vocos": "model.args={blocks: 1, periods: [3], ffts: [64]}",
+    "vocos": "model.args={blocks: 1, periods: [3], ffts: [128]}",  # At 64, oneDNN errs in bf16 on one column.
 }
 SOUND = ["data={sample_rate: 8000, segment: 256}", "task.mel={fft: 64, hop: 16, bands: 8, high: null}"]
 

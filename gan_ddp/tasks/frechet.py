@@ -73,7 +73,7 @@ class _Term(nn.Module):
     def __init__(self, products: Tensor, labels: int, memory: int) -> None:
         super().__init__()
         self.memory = memory
-        moments = (products / products[-1, -1]).cpu()
+        moments = products / products[-1, -1]
         origin = moments[-1, :-1]
         covariance = moments[:-1, :-1] - origin.outer(origin)
         count = len(origin) - labels

@@ -165,6 +165,7 @@ def read(cells):
         (["TRUE", "false", "Yes", "no", True, 0], [1, 0, 1, 0, 1, 0]),
         (["12%", "50 %", "3"], [12, 50, 3]),
         (["$1,200.50", "$3"], [1200.5, 3]),
+        (["(720.5)", "3", "(4,)", "(-2)"], [-720.5, 3, 4, -2]),
         (["-4 °C", "20.5°C"], [-4, 20.5]),
     ],
 )
@@ -276,3 +277,9 @@ def test_a_recipe_mirrors_nothing_that_is_measured_unless_the_user_asks():
     assert load_config("few_photos").data.flip
     assert not load_config("few_photos", ["data.condition=[yaw]"]).data.flip
     assert load_config("few_photos", ["data.condition=age", "data.flip=true"]).data.flip
+
+
+def test_an_array_of_fractions_is_no_classes_and_the_way_to_use_it_is_said(tmp_path, capsys):
+    np.savez(tmp_path / "set.npz", images=np.zeros((2, 8, 8), np.uint8), labels=[0.5, 1.25])
+    assert load_dataset(tmp_path / "set.npz", 8).class_names == []
+    assert "data.condition=labels" in capsys.readouterr().err

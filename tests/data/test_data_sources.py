@@ -137,7 +137,6 @@ def test_npz_labels(tmp_path, labels):
         ({"images": np.zeros((5, 784))}, "not a stack of images"),
         ({"images": PIXELS * np.nan}, "finite"),
         ({"images": PIXELS, "labels": [0, 1]}, "5 images but 2 labels"),
-        ({"images": PIXELS, "labels": [0.5] * 5}, "not classes"),
         ({"one": PIXELS, "two": PIXELS}, "image_key"),
         ({"images": np.array([{}], object)}, "plain arrays"),
     ],

@@ -102,7 +102,7 @@ def test_sample_takes_the_datas_units_and_draws_the_rest_from_its_rows(model, tm
         assert torch.equal(picture(tmp_path / "out/seed-000003.png"), expected)
     for pressure in (100_020, np.float32(100_020), torch.tensor([100_020.0])):
         (result,) = gan_ddp.sample(export, 3, condition={"pressure": pressure, "tags": []})
-        assert np.array_equal(result, expected)
+        assert np.array_equal(np.atleast_3d(result)[..., 0], expected)
 
 
 def test_truncation_keeps_the_condition(model):

@@ -47,7 +47,8 @@ def test_a_step_runs_on_the_meta_device(recipe, monkeypatch):
             scale.enabled = True
         logged = {}
         monkeypatch.setattr(trainer.statistics, "add", lambda values, *_, **__: logged.update(values))
-        trainer.train_step(12)  # The lazy regularisers are due too.
+        for step in (1, 12) if config.train.pretrain_steps else (12,):  # At 12, the lazy regularisers are due too.
+            trainer.train_step(step)
     assert {"loss/d", "loss/g", "grad_norm/d", "grad_norm/g"} <= logged.keys()
     assert all(value.is_meta for value in logged.values())
 

@@ -79,7 +79,7 @@ def test_it_stays_finite_without_variety(real, fake, count):
 
 OPTIONS = [
     *narrowed("few_photos"),
-    "train={steps: 4, pretrain_steps: 4, device: cpu, threads: 1}",
+    "train={steps: 4, pretrain_steps: 3, device: cpu, threads: 1}",
     "eval.every=0",
     "data.conditional=true",
 ]

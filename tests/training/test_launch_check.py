@@ -49,7 +49,8 @@ def expect_to_find(tracer, prefix, factor):
 def convolve_otherwise(*arguments):
     """As an algorithm that adds up in another order, before its result is rounded."""
     exact = aten.convolution(*(each.float() if torch.is_tensor(each) else each for each in arguments))
-    return exact.add_(2e-7 * exact.std() * torch.randn_like(exact)).to(arguments[0].dtype)
+    error = 2e-7 if arguments[0].dtype == exact.dtype else 2**-10  # In nets so small, less may flip no ReLU.
+    return exact.add_(error * exact.std() * torch.randn_like(exact)).to(arguments[0].dtype)
 
 
 def round_transposed_convolutions_otherwise(program):

@@ -36,7 +36,8 @@ def test_replayed_on_one_rank_it_equals_eager_bit_for_bit(tmp_path, recipe):
     assert metrics(tmp_path / "eager")[-1]["skipped_updates"] == 0
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+# These two have this test beside their conditions and their Fréchet loss.
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe not in ("sngan", "few_photos")])
 def test_on_two_ranks_a_killed_run_resumes_replayed_and_ends_as_an_unbroken_eager_one(tmp_path, recipe):
     options = [*narrowed(recipe), *SHORT, "train.precision=fp32"]
     options.append("data.resolution=[16,24]")  # The test above is on squares.

@@ -138,6 +138,8 @@ def _parts(cell: Any) -> Any:
     if cell is None or isinstance(cell, int | float):
         return [] if cell is None else [cell]
     text = " ".join(as_it_looks(str(cell)).split())
+    if (inner := re.fullmatch(r"\(([^, ]+)\)", text)) and read_number(negative := f"-{inner[1]}"):
+        return [negative]  # As spreadsheets write it. A tuple has a comma.
     if is_list := text[:1] + text[-1:] in ("[]", "()", "{}"):
         text = re.sub(r"[][(){}]|(?<!\w)['\"]|['\"](?!\w)", " ", re.sub(r"(['\"]) \1", ",", text))
     elif read_number(text):

@@ -67,6 +67,8 @@ class RpcServer(SynchronousServer):
         self.optimizers.clear()
         if self._started:
             rpc.shutdown(graceful=not failed)
+            if not failed:
+                self.group.barrier()  # A worker is still reading the server's store until its own shutdown returns.
 
     def _start_rpc(self) -> None:
         # A store of its own, as the launcher's may hold the addresses of an earlier attempt.
