@@ -1,4 +1,4 @@
-"""Which recipe makes the most of a few photos? Trains each at 64 pixels on one core, and scores it on those photos.
+"""Which GAN makes the most of a few photos? Trains each at 64 pixels on one core, and scores it on those photos.
 
     python benchmarks/few_photos.py PHOTOS [--recipes NAME ...] [--images 30000] [--judge dinov2] [KEY=VALUE ...]
 
@@ -18,7 +18,8 @@ from torch import Tensor, nn
 BATCH = 16
 COMMON = f"data.resolution=64 data.flip=true train.batch_size={BATCH} train.threads=1 eval.every=0 log.every=100"
 COMMON += " train.reuse_fakes=true"
-OWN = {"few_photos": "", "dcgan": "", "stylegan2_ada": "model.args.width=64"}
+HEADS_ALONE = "train.pretrain_steps=0 train.d_warmup_steps=0 model.args.latent_dim=256"
+OWN = {"few_photos": HEADS_ALONE, "dcgan": "", "stylegan2_ada": "model.args.width=64"}
 
 
 class ViT(nn.Module):
