@@ -1,11 +1,11 @@
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from launching import free_port
 from picture_files import encoded, write_files
 
 PHOTOS = {"a.png": 10, "b.png": 20, "c.png": 30, "d.png": 40, "cut.png": encoded(1)[:45], "empty.jpg": b""}
@@ -18,9 +18,7 @@ def ranks(tmp_path_factory):
     folders = {"photos": PHOTOS, "copy": PHOTOS, "edited": PHOTOS | {"d.png": 41}, "ruined": {"a.png": b""}}
     for name, files in folders.items():
         write_files(root / name, files)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     shared |= {"GAN_DDP_CACHE": str(root / "cache"), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, Path(__file__).with_name("data_ranks_worker.py"), root]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
